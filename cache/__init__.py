@@ -1,0 +1,1 @@
+"""What KV exists, and where."""

@@ -1,0 +1,64 @@
+"""Chained block hashes: one hash names a block and everything before it."""
+
+import hashlib
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import mmh3
+
+BlockHash = bytes
+HashName = Literal["sha256", "murmur3"]
+
+_DIGESTS: dict[HashName, Callable[[bytes], bytes]] = {
+    "sha256": lambda data: hashlib.sha256(data).digest(),
+    "murmur3": mmh3.mmh3_x64_128_digest,
+}
+
+
+@dataclass(frozen=True)
+class BlockHasher:
+    block_size: int
+    algorithm: HashName = "sha256"
+
+    def root(self, salt: str = "") -> BlockHash:
+        """Return the parent of a first block."""
+        encoded = salt.encode(errors="surrogatepass")
+        header = array("I", [self.block_size, len(encoded)]).tobytes()
+        return _DIGESTS[self.algorithm](b"warmslot" + header + encoded)
+
+    def chain(self, parent: BlockHash, tokens: Sequence[int]) -> list[BlockHash]:
+        """Hash the whole blocks of `tokens`, which follow the block `parent`."""
+        digest, data, width = _DIGESTS[self.algorithm], array("I", tokens), self.block_size
+        hashes = []
+        for end in range(width, len(data) + 1, width):
+            parent = digest(parent + data[end - width : end].tobytes())
+            hashes.append(parent)
+        return hashes
+
+    def hash(self, tokens: Sequence[int], salt: str = "") -> list[BlockHash]:
+        """Hash the whole blocks of a prompt."""
+        return self.chain(self.root(salt), tokens)
+
+    def extend(self, hashes: list[BlockHash], tokens: Sequence[int], salt: str = "") -> None:
+        """Append the hashes of the whole blocks of `tokens` that `hashes` still lacks."""
+        parent = hashes[-1] if hashes else self.root(salt)
+        hashes += self.chain(parent, tokens[len(hashes) * self.block_size :])
+
+
+def count_shared(first: Sequence[BlockHash], second: Sequence[BlockHash]) -> int:
+    """Count the leading blocks that two chains have in common."""
+    both = range(min(len(first), len(second)))
+    return bisect_left(both, True, key=lambda i: first[i] != second[i])
+
+
+def count_held(chain: Sequence[BlockHash], held: Container[BlockHash], start: int = 0) -> int:
+    """Count the leading blocks of `chain` that are held, taking the first `start` as given.
+
+    Tails are evicted before heads, so what is held is a prefix and a binary search finds its end.
+    """
+    if start >= len(chain) or chain[start] not in held:
+        return start
+    return bisect_left(chain, True, start + 1, key=lambda block: block not in held)

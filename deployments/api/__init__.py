@@ -1,0 +1,1 @@
+"""The OpenAI API: text in and out, over any engine."""

@@ -1,0 +1,1 @@
+"""Engines take and yield token ids."""

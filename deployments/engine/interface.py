@@ -1,0 +1,66 @@
+"""What passes between the API and an engine: token ids, never text."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from cache.hashing import BlockHash
+
+FinishReason = Literal["stop", "length"]
+
+
+class EngineError(Exception):
+    """An engine could not finish a request that was valid."""
+
+
+class UnavailableError(EngineError):
+    """No replica can take the request now."""
+
+
+class UnsupportedModelError(ValueError):
+    """The model needs something that the engine does not implement. The message names it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    seed: int = 0  # in [0, 2**63); with a token's position, it fixes the draw
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str  # unique, and never a client's text
+    prompt: list[int]
+    hashes: list[BlockHash]  # of the prompt's whole blocks
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+
+
+@dataclass(slots=True)
+class Start:
+    """Where a request runs, and what it found there."""
+
+    cached_tokens: int
+    replica: str = ""
+    slot: int | None = None
+
+
+@dataclass(slots=True)
+class Delta:
+    """The tokens that became ready since the last delta. A stop token is among them."""
+
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None  # on the last delta only
+    start: Start | None = None  # on the first delta only
+
+    def absorb(self, later: "Delta") -> None:
+        self.tokens += later.tokens
+        self.finish_reason = later.finish_reason
+
+
+class Engine(Protocol):
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """Stream the answer, or raise `EngineError`. Closing the stream aborts the request."""
+        ...

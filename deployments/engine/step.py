@@ -1,0 +1,29 @@
+"""One step of the engine as plain data: what the scheduler asks for, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+from deployments.engine.interface import Request
+
+
+@dataclass(slots=True)
+class Span:
+    """Consecutive tokens of one request whose KV this step computes."""
+
+    request: Request
+    tokens: list[int]
+    start: int  # the position of tokens[0]; the KV of all earlier positions is in `blocks`
+    blocks: list[int]  # the request's block table, at least long enough for this span
+    samples: bool  # the span ends at the newest token, so the next one is wanted
+
+
+@dataclass(slots=True)
+class Step:
+    spans: list[Span] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Result:
+    """What one span gave."""
+
+    tokens: list[int] = field(default_factory=list)  # empty unless the span samples
+    error: str | None = None  # fails this request alone

@@ -1,0 +1,1 @@
+"""Our own engine for the Llama family, on CPU and CUDA."""
