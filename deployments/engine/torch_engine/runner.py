@@ -1,0 +1,66 @@
+"""Runs the scheduler's steps on a model and its KV cache."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cache.paged import PagedKV
+from deployments.engine.step import Result, Step
+from deployments.engine.torch_engine.architecture import read_architecture
+from deployments.engine.torch_engine.linear import choose_kernel
+from deployments.engine.torch_engine.model import Model
+from deployments.engine.torch_engine.sampling import sample
+from deployments.engine.torch_engine.weights import Weights
+
+
+def resolve_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"device must be auto, cpu or cuda, not {name!r}")
+    if name != "cpu" and torch.cuda.is_available():
+        # With its index, since each thread has its own current device.
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        raise ValueError("device is cuda, but torch finds no CUDA device")
+    return torch.device("cpu")
+
+
+class ModelRunner:
+    """Load, `allocate`, and then `run` steps from one thread at a time."""
+
+    kv: PagedKV
+
+    def __init__(self, model_dir: Path, device: str = "auto", dtype: str = "auto") -> None:
+        self.architecture = arch = read_architecture(model_dir)
+        self.device = resolve_device(device)
+        kernel = choose_kernel(self.device, dtype)
+        self.dtype = kernel.dtype
+        self._kv_dtype = kernel.activations
+        self.kv_bytes_per_token = (
+            2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self._kv_dtype.itemsize
+        )
+        self._model = Model(arch, Weights(model_dir), kernel)
+
+    def allocate(self, num_blocks: int, block_size: int) -> None:
+        self.kv = PagedKV(
+            num_layers=self.architecture.num_layers,
+            num_kv_heads=self.architecture.num_kv_heads,
+            head_size=self.architecture.head_size,
+            num_blocks=num_blocks,
+            block_size=block_size,
+            dtype=self._kv_dtype,
+            device=self.device,
+        )
+
+    @torch.inference_mode()
+    def logits(self, step: Step) -> Tensor:
+        """Compute the step's KV, and return a row of logits for each span that samples."""
+        return self._model.forward(step.spans, self.kv)
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> list[Result]:
+        """Return one result for each span, from one forward pass."""
+        if not step.spans:
+            return []
+        sampled = iter(sample(self.logits(step), [span for span in step.spans if span.samples]))
+        return [next(sampled) if span.samples else Result() for span in step.spans]
