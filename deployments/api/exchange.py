@@ -1,0 +1,155 @@
+"""One HTTP request to a generation route, from its first byte to its last."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from deployments.api.endpoints import Endpoint
+from deployments.api.errors import ApiError, explain
+from deployments.api.generation import Generation
+from deployments.api.observer import Observer
+from deployments.api.replies import DONE, Reply, event
+from deployments.api.served_model import ServedModel
+from deployments.engine.interface import Engine
+
+MAX_BODY_BYTES = 32 * 2**20
+CLIENT_LEFT = 499
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Or nginx holds the tokens back.
+}
+
+
+class Exchange(Response):
+    """A response that does all the work as it is sent, and stops when the client leaves.
+
+    Starlette's own responses notice a disconnect only once they stream, and leave the closing of
+    their generator to the garbage collector.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint[Any], engine: Engine, model: ServedModel, observer: Observer
+    ) -> None:
+        super().__init__()
+        self._endpoint = endpoint
+        self._engine = engine
+        self._model = model
+        self._observer = observer
+        self._id = uuid.uuid4().hex
+        self._arrival = perf_counter()
+        self._reply_headers = {"x-request-id": self._id}
+        self._streaming = False
+        self._outcome = CLIENT_LEFT  # until the last write begins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        try:
+            await self._answer_while_connected(await _read_json(scope, receive), receive)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            await self._fail(explain(error, self._id))
+        finally:
+            seconds = perf_counter() - self._arrival
+            self._observer.finished(self._endpoint.route, self._outcome, seconds)
+
+    async def _answer_while_connected(self, raw: bytes, receive: Receive) -> None:
+        answering = asyncio.create_task(self._answer(raw))
+        listening = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            await asyncio.wait([answering, listening], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            listening.cancel()
+            answering.cancel()
+            await asyncio.gather(answering, listening, return_exceptions=True)
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(self, raw: bytes) -> None:
+        job = await asyncio.to_thread(self._endpoint.prepare, raw, self._model, self._id)
+        generation = Generation(
+            self._engine, job.request, job.answer, self._observer, self._arrival
+        )
+        try:
+            # Until the engine has answered, a failure can still have its own status.
+            text = await generation.read()
+            self._reply_headers |= generation.headers()
+            deliver = self._deliver_stream if job.stream else self._deliver_whole
+            await deliver(generation, job.reply, text)
+        finally:
+            await generation.close()
+
+    async def _deliver_whole(self, generation: Generation, reply: Reply, text: str) -> None:
+        while not (finish_reason := generation.answer.finish_reason):
+            text += await generation.read()
+        await self._send_json(200, reply.whole(text, finish_reason, generation.usage()))
+
+    async def _deliver_stream(self, generation: Generation, reply: Reply, text: str) -> None:
+        await self._begin(200, _STREAM_HEADERS)
+        self._streaming = True
+        events = reply.opening_events() + reply.text_events(text)
+        while not (finish_reason := generation.answer.finish_reason):
+            if events:
+                await self._write(events, more=True)
+            events = reply.text_events(await generation.read())
+        await self._end(200, events + reply.closing_events(finish_reason, generation.usage()))
+
+    async def _fail(self, error: ApiError) -> None:
+        with suppress(ClientDisconnect):
+            if self._streaming:
+                await self._end(500, event(error.to_json()) + DONE)
+            else:
+                await self._send_json(error.status, error.to_json())
+
+    async def _send_json(self, status: int, body: str) -> None:
+        length = str(len(body))  # Our JSON is ASCII.
+        await self._begin(status, {"content-type": "application/json", "content-length": length})
+        await self._end(status, body)
+
+    async def _begin(self, status: int, headers: dict[str, str]) -> None:
+        raw = Headers(self._reply_headers | headers).raw
+        await self._transmit({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def _end(self, outcome: int, text: str) -> None:
+        self._outcome = outcome
+        await self._write(text, more=False)
+
+    async def _write(self, text: str, more: bool) -> None:
+        message = {"type": "http.response.body", "body": text.encode(), "more_body": more}
+        await self._transmit(message)
+
+    async def _transmit(self, message: dict[str, Any]) -> None:
+        try:
+            await self._send(message)
+        except OSError:  # How servers of ASGI 2.4 report a closed connection.
+            raise ClientDisconnect from None
+
+
+async def _read_json(scope: Scope, receive: Receive) -> bytes:
+    request = HttpRequest(scope, receive)
+    # A web page can post any other type to a local server without the browser asking first.
+    media_type = request.headers.get("content-type", "").partition(";")[0]
+    if media_type.strip().lower() != "application/json":
+        message = "Send the body as JSON, with the header 'Content-Type: application/json'."
+        raise ApiError(message, status=415)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
+    return bytes(body)
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

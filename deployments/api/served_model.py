@@ -1,0 +1,129 @@
+"""What the API knows of a model: its name, its limits, and how text becomes tokens."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
+
+from cache.hashing import BlockHasher
+from deployments.api.errors import ApiError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Ordinary text has fewer characters a token, so a prompt that fits is tokenised only once.
+_GENEROUS_CHARS_PER_TOKEN = 8
+# Cutting a text splits a word, which can then take more tokens than it does whole.
+_TOKENS_ADDED_BY_A_CUT = 256
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    max_context: int
+    hasher: BlockHasher
+    vocab_size: int
+    stop_tokens: frozenset[int]
+    special_tokens: frozenset[int]
+    tokenizer: Tokenizer
+    templater: "PreTrainedTokenizerBase"
+
+    @classmethod
+    def load(
+        cls, model_dir: Path, name: str, max_context: int, hasher: BlockHasher
+    ) -> "ServedModel":
+        """Read a model's folder without running any code in it, or raise `ValueError`."""
+        templater, tokenizer = _load_tokenizer(model_dir)
+        config = _read_config(model_dir / "config.json")
+        vocab_size = config.get("vocab_size")
+        if not isinstance(vocab_size, int):
+            raise ValueError(f"{model_dir / 'config.json'} is missing or gives no vocab_size")
+        generation_config = _read_config(model_dir / "generation_config.json")
+        stop_tokens = {
+            *_listed(templater.eos_token_id),
+            *_listed(config.get("eos_token_id")),
+            *_listed(generation_config.get("eos_token_id")),
+        }
+        added = tokenizer.get_added_tokens_decoder()
+        return cls(
+            name=name,
+            max_context=max_context,
+            hasher=hasher,
+            vocab_size=vocab_size,
+            stop_tokens=frozenset(stop_tokens),
+            special_tokens=frozenset(token for token in added if added[token].special),
+            tokenizer=tokenizer,
+            templater=templater,
+        )
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name != self.name:
+            message = f"{name[:200]!r} is not served here. The model is {self.name!r}."
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+        """Apply the chat template, up to where the assistant's answer begins."""
+        if not self.templater.chat_template:
+            raise ApiError(f"{self.name} has no chat template. Use /v1/completions.", "messages")
+        try:
+            text = self.templater.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ApiError(f"The model's chat template failed: {error}", "messages") from None
+        return str(text)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int] | None:
+        """Tokenise a text, or return None as soon as its beginning overflows the context."""
+        limit = self.max_context + _TOKENS_ADDED_BY_A_CUT
+        length = limit * _GENEROUS_CHARS_PER_TOKEN
+        while True:
+            # Unlike `encode`, the batch call releases the GIL, so streams flow meanwhile.
+            [encoding] = self.tokenizer.encode_batch_fast(
+                [text[:length]], add_special_tokens=add_special_tokens
+            )
+            if length >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > limit:
+                return None
+            length *= 2
+
+
+def _load_tokenizer(model_dir: Path) -> tuple["PreTrainedTokenizerBase", Tokenizer]:
+    from transformers import AutoTokenizer  # Takes seconds, so not for every importer.
+
+    problem = f"{model_dir} has no usable tokenizer"
+    if not model_dir.is_dir():
+        raise ValueError(f"{problem}: it is not a folder")
+    try:
+        templater = AutoTokenizer.from_pretrained(
+            model_dir, local_files_only=True, trust_remote_code=False
+        )
+        tokenizer: Tokenizer = templater.backend_tokenizer
+    except Exception as error:  # tokenizers raises plain `Exception`.
+        raise ValueError(f"{problem}: {error}") from error
+    # Given only a config, transformers makes up a tokenizer that has no words.
+    if tokenizer.get_vocab_size() <= len(tokenizer.get_added_tokens_decoder()):
+        raise ValueError(f"{problem}: tokenizer.json is missing or has no vocabulary")
+    # Some files keep these from training, and would silently change a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return templater, tokenizer
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return config
+
+
+def _listed(tokens: Any) -> list[int]:
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())

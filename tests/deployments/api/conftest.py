@@ -1,0 +1,34 @@
+import httpx
+import pytest
+
+from cache.hashing import BlockHasher
+from deployments.api.app import create_app
+from deployments.api.served_model import ServedModel
+from tests.deployments.api.scripted import Recorder, ScriptedEngine
+
+
+@pytest.fixture(scope="session")
+def model(model_dir):
+    return ServedModel.load(model_dir, "org/smol", 256, BlockHasher(4))
+
+
+@pytest.fixture
+def engine(model):
+    return ScriptedEngine(model.tokenizer)
+
+
+@pytest.fixture
+def observer():
+    return Recorder()
+
+
+@pytest.fixture
+def app(engine, model, observer):
+    return create_app(engine, model, observer)
+
+
+@pytest.fixture
+async def http(app):
+    transport = httpx.ASGITransport(app)
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+        yield client
