@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from cache.hashing import BlockHash
+from router.messages import Load
 
 FinishReason = Literal["stop", "length"]
 
@@ -64,3 +65,20 @@ class Engine(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Stream the answer, or raise `EngineError`. Closing the stream aborts the request."""
         ...
+
+
+class LocalEngine(Engine, Protocol):
+    """An engine in this process, as its replica sees it."""
+
+    max_context: int
+
+    @property
+    def num_preemptions(self) -> int: ...
+
+    def load(self) -> Load: ...
+
+    async def check_health(self) -> None:
+        """Raise if the engine can no longer serve."""
+        ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,90 @@
+"""Every change to what a replica holds, numbered so that a reader can follow along."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+from cache.hashing import BlockHash
+
+Tier = Literal["device"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    tier: Tier
+    hashes: Sequence[BlockHash]
+
+
+@dataclass(frozen=True, slots=True)
+class Removed:
+    """Evicted to make room."""
+
+    tier: Tier
+    hashes: Sequence[BlockHash]
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    tier: Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The new state of a slot: an expiring lease on one conversation's chain of blocks."""
+
+    number: int
+    chain: Sequence[BlockHash] = ()  # the last prompt, then its answer
+    num_prompt_blocks: int = 0
+    turns: int = 0
+    num_requests: int = 0
+    last_used: float = 0.0
+    lease_end: float = float("-inf")
+
+    def is_free(self, now: float) -> bool:
+        return not self.num_requests and self.lease_end <= now
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """From here on, the replica's own figures for its load include this request."""
+
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """Whatever this request will cache of its prompt has been announced."""
+
+    request_id: str
+
+
+Event = Stored | Removed | Cleared | Slot | Accepted | Prefilled
+
+
+class EventLog:
+    """Keeps the latest events. A reader who falls further behind starts from a snapshot."""
+
+    def __init__(self, capacity: int = 2048) -> None:
+        self.seq = 0  # the number of events so far
+        self.listeners: list[Callable[[Event], None]] = []
+        self.sources: list[Callable[[], Sequence[Event]]] = []  # each describes its present state
+        self._recent: deque[Event] = deque(maxlen=capacity)
+
+    def emit(self, event: Event) -> None:
+        self._recent.append(event)
+        self.seq += 1
+        for listener in self.listeners:
+            listener(event)
+
+    def since(self, seq: int) -> list[Event] | None:
+        """Return the events after the first `seq`, or None if some are no longer kept."""
+        missing = self.seq - seq
+        if not 0 <= missing <= len(self._recent):
+            return None
+        return list(islice(reversed(self._recent), missing))[::-1]
+
+    def snapshot(self) -> list[Event]:
+        """Return events that lead from nothing to the present."""
+        return [event for source in self.sources for event in source()]

@@ -1,0 +1,120 @@
+"""The device's KV blocks: who uses each, and which prefix it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cache.events import Event, EventLog, Removed, Stored
+from cache.eviction import EvictionQueue, Leases
+from cache.hashing import BlockHash
+
+
+@dataclass(slots=True)
+class _Content:
+    hash: BlockHash
+    depth: int
+    last_used: float = 0.0
+
+
+class BlockPool:
+    """A block is free, in use (it has references), or cached (it has none, but has a hash)."""
+
+    def __init__(self, num_blocks: int, log: EventLog, leases: Leases) -> None:
+        self.num_blocks = num_blocks
+        self.by_hash: dict[BlockHash, int] = {}
+        self.references = [0] * num_blocks
+        self._contents: dict[int, _Content] = {}
+        self._free = list(reversed(range(num_blocks)))
+        self._cached = EvictionQueue(leases)
+        self._log = log
+        log.sources.append(self._snapshot)
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def num_in_use(self) -> int:
+        return self.num_blocks - self.num_free - self.num_cached
+
+    def match(self, hashes: Sequence[BlockHash]) -> list[int]:
+        """Return the blocks that hold the longest prefix of a chain."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self.by_hash.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def can_allocate(self, count: int, keeping: Sequence[int] = ()) -> bool:
+        """Say whether `count` blocks can be had without evicting any of `keeping`."""
+        kept = sum(not self.references[block] for block in keeping)
+        return count <= self.num_free + self.num_cached - kept
+
+    def allocate(self, count: int) -> list[int]:
+        if not self.can_allocate(count):
+            raise ValueError(f"cannot allocate {count} blocks: too many are in use")
+        self.evict(count - self.num_free)
+        blocks = [self._free.pop() for _ in range(count)]
+        for block in blocks:
+            self.references[block] = 1
+        return blocks
+
+    def acquire(self, blocks: Sequence[int]) -> None:
+        """Add a reference to blocks that are cached or in use."""
+        for block in blocks:
+            if not self.references[block]:
+                self._cached.discard(self._contents[block].hash)
+            self.references[block] += 1
+
+    def release(self, blocks: Sequence[int], now: float | None = None) -> None:
+        """Drop a reference. Without `now`, having held it does not count as a use."""
+        for block in blocks:
+            if not self.references[block]:
+                raise ValueError(f"block {block} was released twice")
+            self.references[block] -= 1
+            content = self._contents.get(block)
+            if content and now is not None:
+                content.last_used = now
+            if self.references[block]:
+                continue
+            if content:
+                self._cached.put(content.hash, content.depth, content.last_used)
+            else:
+                self._free.append(block)
+
+    def publish(self, table: list[int], hashes: Sequence[BlockHash], filled: range) -> None:
+        """Make the blocks `filled` of a block table findable by their hashes.
+
+        Where another block holds the same prefix already, the table switches to that one.
+        """
+        stored = []
+        for depth in filled:
+            block_hash = hashes[depth]
+            if (twin := self.by_hash.get(block_hash)) is None:
+                self.by_hash[block_hash] = table[depth]
+                self._contents[table[depth]] = _Content(block_hash, depth)
+                stored.append(block_hash)
+            else:
+                self.acquire([twin])
+                self.release([table[depth]])
+                table[depth] = twin
+        if stored:
+            self._log.emit(Stored("device", stored))
+
+    def evict(self, count: int) -> int:
+        """Free `count` cached blocks, or all that there are, and return how many that was."""
+        evicted = [self._cached.pop() for _ in range(min(count, self.num_cached))]
+        for block_hash in evicted:
+            block = self.by_hash.pop(block_hash)
+            del self._contents[block]
+            self._free.append(block)
+        if evicted:
+            self._log.emit(Removed("device", evicted))
+        return len(evicted)
+
+    def _snapshot(self) -> list[Event]:
+        return [Stored("device", list(self.by_hash))]

@@ -1,0 +1,176 @@
+"""Decides what each step computes: one token budget, admission and preemption. No tensors."""
+
+from bisect import insort
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+from cache.hashing import BlockHasher, count_held, count_shared
+from cache.pool import BlockPool
+from deployments.engine.interface import Delta, EngineError, Request, Start
+from deployments.engine.sequence import Sequence
+from deployments.engine.step import Result, Span, Step
+from router.messages import Load
+
+_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_running: int
+    max_batch_tokens: int
+    static_batching: bool = False
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, hasher: BlockHasher, limits: Limits) -> None:
+        self.pool = pool
+        self.waiting: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []
+        self.num_preemptions = 0
+        self._hasher = hasher
+        self._block_size = hasher.block_size
+        self._limits = limits
+        self._sequences: dict[str, Sequence] = {}
+        self._arrivals = count()
+
+    def add(self, request: Request, now: float) -> None:
+        """Queue a request, unless it could never finish and would block the queue."""
+        needed = len(request.prompt) + request.max_tokens - 1  # The last token gets no KV.
+        capacity = self.pool.num_blocks * self._block_size
+        if not request.prompt or needed > capacity:
+            raise EngineError(f"a request needs a prompt, and room in a cache of {capacity} tokens")
+        if request.id in self._sequences:
+            raise EngineError(f"request {request.id} is already here")
+        rank = (now, next(self._arrivals))
+        sequence = Sequence(request, rank, list(request.prompt), list(request.hashes))
+        self._sequences[request.id] = sequence
+        insort(self.waiting, sequence, key=_rank)
+
+    def remove(self, request_id: str, now: float) -> None:
+        """End a request. Safe while a step runs, because only `plan` hands blocks out again."""
+        if sequence := self._sequences.pop(request_id, None):
+            (self.running if sequence.blocks else self.waiting).remove(sequence)
+            self._release(sequence, now)
+
+    def plan(self, now: float) -> Step:
+        self._grow(now)
+        step, budget = Step(), self._limits.max_batch_tokens
+        static = self._limits.static_batching
+        admitting = not (static and self.running)
+        # One-token spans go first, so that a long prefill never stalls a stream.
+        single = [sequence for sequence in self.running if sequence.num_pending == 1]
+        longer = [sequence for sequence in self.running if sequence.num_pending > 1]
+        for sequence in single + sorted(longer + self.waiting, key=_rank):
+            if not budget and not (static and admitting):
+                break
+            if not sequence.blocks:
+                if not admitting or self._awaits_sibling(sequence):
+                    continue
+                admitting = self._admit(sequence)  # Nobody overtakes one that does not fit.
+            if sequence.blocks and budget:
+                step.spans.append(self._span(sequence, budget))
+                budget -= len(step.spans[-1].tokens)
+        return step
+
+    def commit(
+        self, step: Step, results: list[Result], now: float
+    ) -> dict[str, Delta | EngineError]:
+        """Record what a step computed, and return what each request's client is to hear."""
+        news: dict[str, Delta | EngineError] = {}
+        for span, result in zip(step.spans, results, strict=True):
+            sequence = self._sequences.get(span.request.id)
+            if sequence is None or sequence.blocks is not span.blocks:
+                continue  # It was aborted while the step ran.
+            if result.error is not None:
+                news[span.request.id] = EngineError(result.error)
+                self.remove(span.request.id, now)
+                continue
+            self._advance(sequence, span.start + len(span.tokens))
+            if span.samples:
+                news[span.request.id] = delta = self._emit(sequence, result)
+                if delta.finish_reason:
+                    self.remove(span.request.id, now)
+        return news
+
+    def load(self) -> Load:
+        queued = sum(s.num_pending for s in self.running if s.num_pending > 1)
+        for sequence in self.waiting:
+            cached = count_held(sequence.hashes, self.pool.by_hash)
+            for other in self.running:
+                cached = max(cached, self._count_coming(sequence, other))
+            queued += len(sequence.tokens) - cached * self._block_size
+        pool = self.pool
+        blocks = pool.num_free, pool.num_cached, pool.num_in_use
+        return Load(len(self.running), len(self.waiting), queued, *blocks)
+
+    def _grow(self, now: float) -> None:
+        """Give each running sequence room for its newest token, at the cost of the last ones."""
+        for sequence in self.running:
+            if len(sequence.tokens) <= len(sequence.blocks) * self._block_size:
+                continue
+            while sequence.blocks and not self.pool.can_allocate(1):
+                self._preempt(self.running.pop(), now)
+            if sequence.blocks:
+                sequence.blocks += self.pool.allocate(1)
+
+    def _preempt(self, sequence: Sequence, now: float) -> None:
+        self._release(sequence, now)
+        insort(self.waiting, sequence, key=_rank)
+        self.num_preemptions += 1
+
+    def _release(self, sequence: Sequence, now: float) -> None:
+        self.pool.release(sequence.blocks, now)
+        sequence.blocks, sequence.num_computed = [], 0
+
+    def _num_reusable(self, sequence: Sequence) -> int:
+        """Count the blocks that may come from a cache. The last token is run for its logits."""
+        return (len(sequence.tokens) - 1) // self._block_size
+
+    def _count_coming(self, sequence: Sequence, other: Sequence) -> int:
+        """Count the blocks of `sequence` that will be cached once `other` has run its prompt."""
+        if other.num_computed // self._block_size >= len(other.hashes):
+            return 0
+        shared = min(count_shared(sequence.hashes, other.hashes), self._num_reusable(sequence))
+        return shared if shared > other.num_computed // self._block_size else 0
+
+    def _awaits_sibling(self, sequence: Sequence) -> bool:
+        return any(self._count_coming(sequence, other) for other in self.running)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Reserve blocks for the whole prompt, so that only growing outputs can force preemption."""
+        if len(self.running) >= self._limits.max_running:
+            return False
+        cached = self.pool.match(sequence.hashes[: self._num_reusable(sequence)])
+        num_new = -(-len(sequence.tokens) // self._block_size) - len(cached)
+        if not self.pool.can_allocate(num_new, keeping=cached):
+            return False
+        self.pool.acquire(cached)
+        sequence.blocks = cached + self.pool.allocate(num_new)
+        sequence.num_computed = len(cached) * self._block_size
+        sequence.start = sequence.start or Start(sequence.num_computed)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_rank)
+        return True
+
+    def _span(self, sequence: Sequence, budget: int) -> Span:
+        start = sequence.num_computed
+        tokens = sequence.tokens[start : start + budget]
+        return Span(sequence.request, tokens, start, sequence.blocks, budget >= sequence.num_pending)
+
+    def _advance(self, sequence: Sequence, num_computed: int) -> None:
+        filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)
+        sequence.num_computed = num_computed
+        if filled:
+            if filled.stop > len(sequence.hashes):
+                self._hasher.extend(sequence.hashes, sequence.tokens)
+            self.pool.publish(sequence.blocks, sequence.hashes, filled)
+
+    def _emit(self, sequence: Sequence, result: Result) -> Delta:
+        delta = Delta(start=None if sequence.num_generated else sequence.start)
+        for token in result.tokens:
+            delta.tokens.append(token)
+            delta.finish_reason = sequence.append(token)
+            if delta.finish_reason:
+                break
+        return delta

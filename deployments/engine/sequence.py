@@ -1,0 +1,32 @@
+"""A request's progress inside the scheduler."""
+
+from dataclasses import dataclass, field
+
+from cache.hashing import BlockHash
+from deployments.engine.interface import FinishReason, Request, Start
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    rank: tuple[float, int]  # the lowest is served first and preempted last
+    tokens: list[int]  # the prompt, then the output
+    hashes: list[BlockHash]
+    blocks: list[int] = field(default_factory=list)
+    # Tokens with committed KV. This one counter governs hashing and events.
+    num_computed: int = 0
+    start: Start | None = None  # set at the first admission
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.request.stop_tokens:
+            return "stop"
+        return "length" if self.num_generated >= self.request.max_tokens else None

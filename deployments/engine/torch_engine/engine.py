@@ -1,0 +1,126 @@
+"""The step loop, on a thread of its own."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator
+
+import torch
+
+from cache.pool import BlockPool
+from deployments.engine.interface import Delta, EngineError, Request
+from deployments.engine.mailbox import Mailbox
+from deployments.engine.scheduler import Limits, Scheduler
+from deployments.engine.state import ReplicaState
+from deployments.engine.step import Result, Step
+from deployments.engine.torch_engine.runner import ModelRunner
+from router.messages import Load
+
+logger = logging.getLogger(__name__)
+
+
+class TorchEngine:
+    """Create it on the event loop that will read its streams."""
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        state: ReplicaState,
+        limits: Limits,
+        kv_cache_tokens: int,
+        num_threads: int = 1,
+    ) -> None:
+        block_size = state.hasher.block_size
+        num_blocks = kv_cache_tokens // block_size
+        runner.allocate(num_blocks, block_size)
+        self.max_context = min(runner.architecture.max_context, num_blocks * block_size)
+        pool = BlockPool(num_blocks, state.log, state.leases)
+        self.scheduler = Scheduler(pool, state.hasher, limits)
+        self._runner = runner
+        self._changed = threading.Condition(state.lock)
+        self._mailboxes: dict[str, Mailbox] = {}
+        self._loop = asyncio.get_running_loop()
+        self._closed = False
+        self._thread = threading.Thread(
+            target=self._run, args=(num_threads,), name="step-loop", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def num_preemptions(self) -> int:
+        return self.scheduler.num_preemptions
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        with self._changed:
+            if self._closed:
+                raise EngineError("the engine has stopped")
+            self.scheduler.add(request, time.monotonic())
+            self._changed.notify()
+        mailbox = self._mailboxes[request.id] = Mailbox()
+        try:
+            while True:
+                delta = await mailbox.get()
+                yield delta
+                if delta.finish_reason:
+                    return
+        finally:
+            del self._mailboxes[request.id]
+            with self._changed:
+                self.scheduler.remove(request.id, time.monotonic())
+                self._changed.notify()
+
+    def load(self) -> Load:
+        with self._changed:
+            return self.scheduler.load()
+
+    async def check_health(self) -> None:
+        if self._closed:
+            raise EngineError("the step loop has stopped")
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self, num_threads: int) -> None:
+        torch.set_num_threads(num_threads)
+        try:
+            while step := self._next_step():
+                results = self._compute(step)
+                with self._changed:
+                    news = self.scheduler.commit(step, results, time.monotonic())
+                if news:
+                    self._loop.call_soon_threadsafe(self._deliver, news)
+        finally:
+            self._closed = True
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._fail_all)
+
+    def _next_step(self) -> Step | None:
+        with self._changed:
+            while not self._closed:
+                step = self.scheduler.plan(time.monotonic())
+                if step.spans:
+                    return step
+                self._changed.wait()
+        return None
+
+    def _compute(self, step: Step) -> list[Result]:
+        """Run a step. If it fails, run its spans singly, so that only the culprit suffers."""
+        try:
+            return self._runner.run(step)
+        except Exception as error:
+            if len(step.spans) > 1:
+                return [self._compute(Step([span]))[0] for span in step.spans]
+            logger.exception("Request %s failed in the engine", step.spans[0].request.id)
+            return [Result(error=f"the engine failed with {type(error).__name__}")]
+
+    def _deliver(self, news: dict[str, Delta | EngineError]) -> None:
+        for request_id, item in news.items():
+            if mailbox := self._mailboxes.get(request_id):
+                mailbox.put(item)
+
+    def _fail_all(self) -> None:
+        self._deliver(dict.fromkeys(self._mailboxes, EngineError("the engine has stopped")))

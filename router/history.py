@@ -1,0 +1,67 @@
+"""What recent prompts reveal: the prefixes that different conversations share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress, count
+
+from cache.hashing import BlockHash, count_held
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """A point in a prompt after which earlier prompts went different ways."""
+
+    num_blocks: int
+    num_branches: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ancestry:
+    num_seen: int  # leading blocks that an earlier prompt had too
+    forks: list[Fork]  # from the start of the prompt on
+    is_return: bool  # it goes on where an earlier prompt ended
+
+    @property
+    def num_common(self) -> int:
+        return self.forks[-1].num_blocks if self.forks else 0
+
+
+@dataclass
+class _Generation:
+    blocks: set[BlockHash] = field(default_factory=set)
+    tips: set[BlockHash] = field(default_factory=set)  # ends of prompts that nothing extends yet
+
+
+class History:
+    """Remembers between `horizon` and twice as many blocks, in two generations."""
+
+    def __init__(self, horizon: int = 250_000) -> None:
+        self._horizon = horizon
+        self._new, self._old = _Generation(), _Generation()
+        self._branches: dict[BlockHash, int] = {}
+
+    def look_up(self, prompt: Sequence[BlockHash]) -> Ancestry:
+        num_seen = count_held(prompt, self._old.blocks, count_held(prompt, self._new.blocks))
+        seen = prompt[:num_seen]
+        depths = compress(count(1), map(self._branches.__contains__, seen))
+        forks = [Fork(depth, self._branches[prompt[depth - 1]]) for depth in depths]
+        is_return = num_seen > 0 and (seen[-1] in self._new.tips or seen[-1] in self._old.tips)
+        return Ancestry(num_seen, forks, is_return)
+
+    def record(self, prompt: Sequence[BlockHash], ancestry: Ancestry) -> None:
+        if ancestry.num_seen < len(prompt):
+            if ancestry.num_seen:
+                self._branch_from(prompt[ancestry.num_seen - 1], ancestry.is_return)
+            self._new.tips.add(prompt[-1])
+        self._new.blocks.update(prompt[count_held(prompt, self._new.blocks) :])
+        if len(self._new.blocks) > self._horizon:
+            self._new, self._old = _Generation(), self._new
+            kept = self._old.blocks
+            self._branches = {block: n for block, n in self._branches.items() if block in kept}
+
+    def _branch_from(self, block: BlockHash, is_tip: bool) -> None:
+        if is_tip:
+            self._new.tips.discard(block)
+            self._old.tips.discard(block)
+        else:
+            self._branches[block] = self._branches.get(block, 1) + 1

@@ -1,0 +1,35 @@
+"""What a router and a replica tell each other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cache.events import Event
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    num_running: int = 0
+    num_waiting: int = 0
+    queued_tokens: int = 0  # prompt tokens still to compute
+    free_blocks: int = 0
+    cached_blocks: int = 0
+    used_blocks: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A replica's news, as of one moment."""
+
+    seq: int
+    events: Sequence[Event]
+    is_snapshot: bool  # the events start from nothing
+    load: Load
+    now: float  # on the replica's clock, which its slots' times refer to
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """What the router knew when it picked a replica. The replica has the last word."""
+
+    slot: int | None = None
+    num_common: int = 0  # leading blocks that other conversations share
