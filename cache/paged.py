@@ -31,6 +31,7 @@ class PagedKV:
             raise ValueError(f"block_size must be a power of two, not {block_size}")
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.num_kv_heads = num_kv_heads
         self.dtype = dtype
         self.device = device
         # A row holds a token's key heads and then its value heads, so one copy moves both.
@@ -54,6 +55,10 @@ class PagedKV:
     def read(self, layer: int, rows: Tensor) -> Tensor:
         """Gather [tokens, 2 * kv heads, head size], keys first."""
         return self._layers[layer].index_select(0, rows)
+
+    def heads(self, layer: int) -> Tensor:
+        """View a layer, uncopied, as [rows * 2 * kv heads, head size]."""
+        return self._layers[layer].flatten(0, 1)
 
     def read_blocks(self, blocks: Sequence[int]) -> Tensor:
         """Copy whole blocks out, as [layers, blocks, block size, 2 * kv heads, head size]."""

@@ -112,7 +112,7 @@ class Layer:
         rotate_(queries_and_keys, turns)
         heads = heads.to(kv.dtype)
         kv.write(self.index, rows, heads[:, arch.num_heads :])
-        return heads[:, : arch.num_heads].unflatten(1, (arch.num_kv_heads, -1))
+        return torch.unflatten(heads[:, : arch.num_heads], 1, (arch.num_kv_heads, -1))
 
     def update(self, hidden: Tensor, attended: Tensor) -> None:
         """Add the attention's output, and then the MLP's, to `hidden` in place."""

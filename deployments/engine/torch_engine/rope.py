@@ -40,7 +40,7 @@ def read_rope(config: Any, head_size: int) -> Rope:
 
 def pair_up(weight: Tensor, head_size: int) -> Tensor:
     """Interleave the two halves of each head along the first axis."""
-    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(weight, 0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def rotate_(heads: Tensor, turns: Tensor) -> None:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from deployments.engine.torch_engine import attention
 from deployments.engine.torch_engine.runner import ModelRunner
 from tests.deployments.engine.torch_engine.spans import ragged_logits, random_prompts
 from tests.tiny_models import build_tiny_model, load_reference
@@ -56,6 +57,12 @@ def test_ragged_chunked_batches_give_the_logits_of_transformers(tmp_path, name, 
     build_tiny_model(tmp_path, model_type, **config)
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (name == "sharded")
     assert_matches_transformers(tmp_path, ModelRunner(tmp_path, device, "float32"))
+
+
+def test_the_gathering_attention_that_cuda_uses_is_exact_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_has_sparse_kernels", lambda kv: False)
+    build_tiny_model(tmp_path, "qwen2", **QWEN_WINDOW)
+    assert_matches_transformers(tmp_path, ModelRunner(tmp_path, "cpu", "float32"))
 
 
 @pytest.mark.parametrize("block_size", [1, 2, 16, 512])

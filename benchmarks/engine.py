@@ -1,0 +1,163 @@
+"""Compare the torch engine with transformers in float32, on one CPU thread.
+
+The contenders take turns, each keeps its best round, and time is the thread's CPU time. Other work
+on the machine thus moves the ratios little.
+"""
+
+import argparse
+import math
+import platform
+import random
+import time
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from cache.events import EventLog
+from cache.eviction import Leases
+from cache.hashing import BlockHasher
+from cache.pool import BlockPool
+from deployments.engine.interface import EngineError, Request
+from deployments.engine.scheduler import Limits, Scheduler
+from deployments.engine.torch_engine.architecture import Architecture
+from deployments.engine.torch_engine.linear import choose_kernel
+from deployments.engine.torch_engine.runner import ModelRunner
+
+PREFILL_TOKENS = 512
+DECODE_CONTEXT = 128
+DECODE_STEPS = 8  # in each round
+BLOCK_SIZE = 16
+NUM_BLOCKS = 4096
+PEER = "transformers, float32"
+
+Prompts = list[list[int]]
+Steps = Iterator[None]  # Each item stands for one more token for every prompt.
+
+
+def transformers_steps(model: Any, prompts: Prompts) -> Steps:
+    """A bare greedy loop, without the overheads of `generate` or logits that nobody reads."""
+    tokens, cache = torch.tensor(prompts), None
+    while True:
+        output = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        tokens, cache = output.logits.argmax(dim=-1), output.past_key_values
+        yield
+
+
+def engine_steps(runner: ModelRunner, max_batch_tokens: int, prompts: Prompts) -> Steps:
+    """Schedule and run the prompts, from an empty prefix cache."""
+    hasher = BlockHasher(block_size=BLOCK_SIZE)
+    pool = BlockPool(NUM_BLOCKS, EventLog(), Leases())
+    scheduler = Scheduler(pool, hasher, Limits(len(prompts), max_batch_tokens))
+    for index, prompt in enumerate(prompts):
+        scheduler.add(Request(str(index), prompt, hasher.hash(prompt), max_tokens=4096), 0)
+    while True:
+        served: set[str] = set()
+        while len(served) < len(prompts):
+            step = scheduler.plan(0)
+            for request_id, news in scheduler.commit(step, runner.run(step), 0).items():
+                if isinstance(news, EngineError):
+                    raise news
+                served.add(request_id)
+        yield
+
+
+def cpu_seconds(steps: Steps, count: int = 1) -> float:
+    start = time.thread_time()
+    for _ in range(count):
+        next(steps)
+    return time.thread_time() - start
+
+
+def product_limit(arch: Architecture) -> tuple[float, float]:
+    """Return the best GFLOP/s of a large product, and the prefill rate if all ran that fast."""
+    size, best = 1024, math.inf
+    for dtype in ("auto", "float32"):
+        kernel = choose_kernel(torch.device("cpu"), dtype)
+        linear = kernel.linear(torch.randn(size, size))
+        x = torch.randn(size, size, dtype=kernel.activations)
+        for _ in range(10):
+            start = time.thread_time()
+            linear(x)
+            best = min(best, time.thread_time() - start)
+    flops = 2 * size**3 / best
+    qkv = arch.hidden_size * (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_size
+    rest = arch.hidden_size * (arch.num_heads * arch.head_size + 3 * arch.mlp_size)
+    return flops / 1e9, flops / (2 * (arch.num_layers * qkv + (arch.num_layers - 1) * rest))
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+@torch.inference_mode()
+def compare(model_dir: Path, rounds: int, max_batch_tokens: int) -> None:
+    peer = transformers.AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
+    contenders = {PEER: partial(transformers_steps, peer)}
+    for dtype in ("float32", "auto"):
+        runner = ModelRunner(model_dir, "cpu", dtype)
+        runner.allocate(NUM_BLOCKS, BLOCK_SIZE)
+        name = f"warmslot, {dtype}" + (f" ({runner.dtype})" if dtype == "auto" else "")
+        contenders[name] = partial(engine_steps, runner, max_batch_tokens)
+    rng, vocabulary = random.Random(0), range(runner.architecture.vocab_size)
+
+    prefill = dict.fromkeys(contenders, 0.0)
+    for _ in range(rounds):
+        prompts = [rng.choices(vocabulary, k=PREFILL_TOKENS)]
+        for name, start in contenders.items():
+            prefill[name] = max(prefill[name], PREFILL_TOKENS / cpu_seconds(start(prompts)))
+    columns = {f"Prefill, {PREFILL_TOKENS}": prefill}
+
+    for batch in (1, 8):
+        rates = columns[f"Decode, {batch}"] = dict.fromkeys(contenders, 0.0)
+        prompts = [rng.choices(vocabulary, k=DECODE_CONTEXT) for _ in range(batch)]
+        streams = {name: start(prompts) for name, start in contenders.items()}
+        for steps in streams.values():
+            next(steps)  # the prefill
+        for _ in range(rounds):
+            for name, steps in streams.items():
+                rate = batch * DECODE_STEPS / cpu_seconds(steps, DECODE_STEPS)
+                rates[name] = max(rates[name], rate)
+
+    print(f"{cpu_name()}, torch {torch.__version__}, transformers {transformers.__version__}\n")
+    print(f"| Tokens a second | {' | '.join(columns)} |\n|---{'|---' * len(columns)}|")
+    for name in contenders:
+        cells = (
+            f"{rates[name]:.1f} ({rates[name] / rates[PEER]:.2f}x)" for rates in columns.values()
+        )
+        print(f"| {name} | {' | '.join(cells)} |")
+    gflops, limit = product_limit(runner.architecture)
+    print(
+        f"\nAt {gflops:.0f} GFLOP/s, weight products alone limit prefill to "
+        f"{limit:.0f} tokens a second ({limit / prefill[PEER]:.2f}x)."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 101), metavar="1..100")
+    parser.add_argument("--max-batch-tokens", type=int, default=256)
+    args = parser.parse_args()
+    if args.max_batch_tokens < 32:
+        parser.error("--max-batch-tokens must be at least 32")
+    model_dir = Path(args.model)
+    if not model_dir.is_dir():
+        patterns = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+        model_dir = Path(snapshot_download(args.model, allow_patterns=patterns))
+    torch.set_num_threads(1)
+    # Older releases of transformers know only this name.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+    compare(model_dir, args.rounds, args.max_batch_tokens)
+
+
+if __name__ == "__main__":
+    main()
