@@ -64,6 +64,18 @@ class ReplicaState:
                 return Update(self.log.seq, self.log.snapshot(), True, load, now)
             return Update(self.log.seq, events, False, load, now)
 
+    def describe_slots(self, now: float) -> list[dict[str, object]]:
+        return [
+            {
+                "slot": slot.number,
+                "state": "busy" if slot.num_requests else "free" if slot.is_free(now) else "idle",
+                "tokens": len(slot.chain) * self.hasher.block_size,
+                "turns": slot.turns,
+                "lease_s": round(max(0.0, slot.lease_end - now), 1),
+            }
+            for slot in self.slots.slots
+        ]
+
     def _chain(self, request: Request, output: Sequence[int]) -> list[BlockHash]:
         chain = list(request.hashes)
         self.hasher.extend(chain, [*request.prompt, *output[:-1]])  # The last token has no KV.

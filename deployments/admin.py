@@ -1,0 +1,60 @@
+"""The routes for operators: health, metrics, replicas and slots."""
+
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from deployments.fleet import Fleet
+from deployments.metrics import IngressMetrics, MetricsPage
+
+
+def admin_routes(
+    fleet: Fleet, metrics: IngressMetrics, ingress_id: str
+) -> APIRouter:
+    routes = APIRouter(tags=["operations"])
+
+    @routes.get("/health")
+    async def health() -> Response:
+        """200 once every replica has been ready, and while at least one is."""
+        status = "ok" if fleet.is_healthy else "unavailable"
+        body = {"status": status, "replicas": len(fleet.router.replicas)}
+        return JSONResponse(body, 200 if fleet.is_healthy else 503)
+
+    @routes.get("/metrics", response_class=Response)
+    async def scrape() -> Response:
+        """Prometheus text for the whole deployment."""
+        page = MetricsPage()
+        for replica_id, families in (await fleet.ask_all("metrics")).items():
+            page.add(families, replica=replica_id)
+        page.add(metrics.registry.collect(), ingress=ingress_id)
+        return Response(page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/replicas")
+    async def replicas() -> dict[str, list[dict[str, Any]]]:
+        """Each replica's place, load and blocks."""
+        loads = await fleet.ask_all("load")
+        return {
+            "replicas": [
+                fleet.descriptions[replica_id]
+                | asdict(load)
+                | {"indexed_blocks": len(fleet.router.replicas[replica_id].device)}
+                for replica_id, load in loads.items()
+                if replica_id in fleet.descriptions
+            ]
+        }
+
+    @routes.get("/slots")
+    async def slots() -> dict[str, list[dict[str, Any]]]:
+        """Each slot's replica, length, turns, lease and state."""
+        return {
+            "slots": [
+                {"replica": replica_id} | slot
+                for replica_id, slots in (await fleet.ask_all("slots")).items()
+                for slot in slots
+            ]
+        }
+
+    return routes

@@ -1,0 +1,70 @@
+"""The builder for clusters: describes the application, and starts nothing."""
+
+from typing import Any
+
+import ray
+import torch
+from ray import serve
+from ray.serve import Application
+from ray.serve.config import RequestRouterConfig
+
+from deployments.api.served_model import ServedModel
+from deployments.config import Settings, StartupError, parse_settings
+from deployments.engines import check_model
+from deployments.ingress import Ingress
+from deployments.model_files import fetch_model
+from deployments.replica import Replica
+
+# Our scheduler does the admission, so Serve must never hold a call back.
+_UNLIMITED = 100_000
+# A snapshot of a large cache is far above gRPC's default of 4 MiB.
+_RUNTIME_ENV = {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}}
+
+
+def build(args: dict[str, Any]) -> Application:
+    return bind(resolve(parse_settings(Settings, args)))
+
+
+def resolve(settings: Settings) -> Settings:
+    """Check the model without its weights, and settle the device and the number of replicas."""
+    model_dir = fetch_model(settings, weights=False)
+    try:
+        check_model(settings, model_dir)
+        ServedModel.load(model_dir, settings.public_name, 2, settings.hasher)
+    except ValueError as error:
+        raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    device = "cuda" if gpus or settings.device == "cuda" else "cpu"
+    return settings.model_copy(update={"device": device, "replicas": settings.replicas or gpus or 2})
+
+
+def count_gpus() -> int:
+    if ray.is_initialized():
+        return int(ray.cluster_resources().get("GPU", 0))
+    return torch.cuda.device_count()
+
+
+def bind(settings: Settings) -> Application:
+    common: dict[str, Any] = {
+        "max_ongoing_requests": _UNLIMITED,
+        "logging_config": {"enable_access_log": False},
+    }
+    replica = serve.deployment(
+        Replica,
+        num_replicas=settings.replicas,
+        request_router_config=RequestRouterConfig(
+            request_router_class="router.request_router.PinnedRouter"
+        ),
+        ray_actor_options={
+            "num_cpus": settings.threads or 0,
+            "num_gpus": int(settings.device == "cuda"),
+            "runtime_env": _RUNTIME_ENV,
+        },
+        **common,
+    )
+    ingress = serve.deployment(
+        serve.ingress()(Ingress),
+        ray_actor_options={"num_cpus": 0, "runtime_env": _RUNTIME_ENV},
+        **common,
+    )
+    return ingress.bind(settings, replica.bind(settings))

@@ -1,0 +1,59 @@
+"""Calls to one named replica, over Serve's gRPC transport."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextvars import Context
+from typing import Any
+
+from grpc import RpcError
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from deployments.engine.interface import EngineError, UnavailableError
+
+_FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
+
+
+class PinnedCalls:
+    """Raises `EngineError` for any failure, and `UnavailableError` if the replica was not there."""
+
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle = handle.options(_by_reference=False)
+        self._methods: dict[str, DeploymentHandle[Any]] = {}
+
+    async def call(self, replica_id: str, method: str, *args: object, timeout: float = 5) -> Any:
+        response = self._start(replica_id, method, args, stream=False)
+        try:
+            async with asyncio.timeout(timeout):
+                return await response
+        except _FAILURES as error:
+            response.cancel()
+            raise _translate(error, replica_id) from None
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+
+    async def stream(self, replica_id: str, method: str, *args: object) -> AsyncGenerator[Any, None]:
+        response = self._start(replica_id, method, args, stream=True)
+        try:
+            async for item in response:
+                yield item
+        except _FAILURES as error:
+            raise _translate(error, replica_id) from None
+        finally:
+            response.cancel()
+
+    def _start(self, replica_id: str, method: str, args: tuple[object, ...], stream: bool) -> Any:
+        if method not in self._methods:
+            self._methods[method] = self._handle.options(method_name=method, stream=stream)
+        # Calls made for one HTTP request share an id in its context, which hangs a custom router.
+        return Context().run(self._methods[method].remote, *args, replica_id=replica_id)
+
+
+def _translate(error: Exception, replica_id: str) -> EngineError:
+    if not isinstance(error, RayTaskError):
+        return UnavailableError(f"replica {replica_id} did not answer")
+    if isinstance(error.cause, EngineError):
+        return error.cause
+    return EngineError(f"replica {replica_id} failed with {type(error.cause).__name__}")

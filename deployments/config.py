@@ -1,0 +1,99 @@
+"""The settings: one flat model, the same for `key=value` and YAML `args`."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
+
+from cache.hashing import BlockHasher, HashName
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class StartupError(Exception):
+    """The server cannot start, for a reason that the message puts in the user's terms."""
+
+
+class Settings(BaseModel):
+    """docs/settings.md says what each means."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    revision: Name | None = None
+    served_model_name: Name | None = None
+    replicas: Count | None = None
+    threads: Count | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    kv_cache_tokens: Count | None = None
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    block_size: Count = 16
+    prefix_hash: HashName = "sha256"
+    max_running: Count = 64
+    max_batch_tokens: Count | None = None
+    batching: Literal["continuous", "static"] = "continuous"
+    slots: Annotated[int, Field(ge=0, le=65536)] = 256
+    slot_prompt_similarity: Share = 0.5
+
+    @property
+    def hasher(self) -> BlockHasher:
+        return BlockHasher(self.block_size, self.prefix_hash)
+
+    @property
+    def public_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @field_validator("device", "dtype", "prefix_hash", "batching", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("block_size")
+    @classmethod
+    def _power_of_two(cls, value: int) -> int:
+        if value & (value - 1):
+            raise ValueError("must be a power of two")
+        return value
+
+    @model_validator(mode="after")
+    def _fits_the_cache(self) -> Self:
+        if self.kv_cache_tokens is not None:
+            usable = self.kv_cache_tokens // self.block_size * self.block_size
+            if usable < 2:
+                raise ValueError(f"kv_cache_tokens holds no block of {self.block_size} tokens")
+            if (self.max_context or 0) > usable:
+                raise ValueError(f"max_context is above the {usable} tokens of kv_cache_tokens")
+        return self
+
+
+class LocalSettings(Settings):
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def parse_settings(kind: type[AnySettings], args: Mapping[str, Any]) -> AnySettings:
+    try:
+        return kind.model_validate(dict(args))
+    except ValidationError as error:
+        raise StartupError("; ".join(_explain(kind, e) for e in error.errors())) from None
+
+
+def _explain(kind: type[Settings], error: ErrorDetails) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        return message
+    key = str(error["loc"][0])
+    if error["type"] != "extra_forbidden":
+        return f"bad setting {key}={error['input']!r}: {message}"
+    if key in LocalSettings.model_fields:
+        return f"setting {key!r} is for deployments.local only: use http_options on a cluster"
+    near = get_close_matches(key.lower(), kind.model_fields, n=1)
+    return f"unknown setting {key!r}" + (f": did you mean {near[0]!r}?" if near else "")

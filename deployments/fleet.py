@@ -1,0 +1,101 @@
+"""All replicas as one engine: follows their events, and routes each request to one."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from deployments.calls import PinnedCalls
+from deployments.config import Settings
+from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
+from deployments.metrics import IngressMetrics
+from router.index import ReplicaIndex
+from router.policy import Prompt
+from router.router import Router
+
+_POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
+_RETRY_SECONDS = 0.2
+
+
+class Fleet:
+    def __init__(self, settings: Settings, calls: PinnedCalls, metrics: IngressMetrics) -> None:
+        self.router = Router(settings.block_size, settings.slot_prompt_similarity)
+        self.descriptions: dict[str, dict[str, Any]] = {}
+        self.first_contact = asyncio.Event()
+        self._num_expected = settings.replicas or 1
+        self._was_complete = False
+        self._calls = calls
+        self._metrics = metrics
+        self._followers: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._was_complete and bool(self.router.replicas)
+
+    def set_members(self, replica_ids: frozenset[str]) -> None:
+        for replica_id in self._followers.keys() - replica_ids:
+            self._followers.pop(replica_id).cancel()
+            self._forget(replica_id)
+        for replica_id in replica_ids - self._followers.keys():
+            self._followers[replica_id] = asyncio.create_task(self._follow(replica_id))
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        if not self.router.replicas:
+            raise UnavailableError("no replica is ready")
+        with self._metrics.routing.time():
+            now = time.monotonic()
+            decision = self.router.decide(
+                Prompt(request.id, request.hashes, len(request.prompt)), now
+            )
+            self.router.commit(decision, now)
+        replica = decision.chosen.replica
+        stream = self._calls.stream(replica.id, "generate", request, decision.proposal)
+        started = False
+        try:
+            async with aclosing(stream):
+                async for delta in stream:
+                    started = True
+                    yield delta
+        finally:
+            if not started:  # It may never have arrived, and then no event will settle it.
+                replica.settle(request.id)
+
+    async def ask_all(self, method: str, *args: object) -> dict[str, Any]:
+        """Call every replica, and return the answers of those that gave one."""
+        answers = {}
+
+        async def ask(replica_id: str) -> None:
+            with suppress(EngineError):
+                answers[replica_id] = await self._calls.call(replica_id, method, *args)
+
+        await asyncio.gather(*map(ask, self.router.replicas))
+        return dict(sorted(answers.items()))
+
+    async def _follow(self, replica_id: str) -> None:
+        """Keep a replica's index current. While it does not answer, nothing is routed to it."""
+        while True:
+            with suppress(EngineError):
+                description = await self._calls.call(replica_id, "describe")
+                replica = ReplicaIndex(replica_id)
+                await self._poll(replica)
+                self._admit(replica, description)
+                while True:
+                    await asyncio.sleep(_POLL_PAUSE_SECONDS)
+                    await self._poll(replica)
+            self._forget(replica_id)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _poll(self, replica: ReplicaIndex) -> None:
+        update = await self._calls.call(replica.id, "poll", replica.seq, timeout=15)
+        replica.apply(update, time.monotonic())
+
+    def _admit(self, replica: ReplicaIndex, description: dict[str, Any]) -> None:
+        self.router.replicas[replica.id] = replica
+        self.descriptions[replica.id] = description
+        self._was_complete |= len(self.router.replicas) >= self._num_expected
+        self.first_contact.set()
+
+    def _forget(self, replica_id: str) -> None:
+        self.router.replicas.pop(replica_id, None)
+        self.descriptions.pop(replica_id, None)

@@ -1,0 +1,43 @@
+"""The Serve ingress: the HTTP routes in front of the fleet of replicas."""
+
+import asyncio
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from deployments.admin import admin_routes
+from deployments.api.app import create_app
+from deployments.api.served_model import ServedModel
+from deployments.calls import PinnedCalls
+from deployments.config import Settings
+from deployments.fleet import Fleet
+from deployments.metrics import IngressMetrics
+from deployments.model_files import fetch_model
+from router import membership
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, replicas: DeploymentHandle[Any]
+    ) -> None:
+        metrics = IngressMetrics()
+        self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
+        membership.follow(
+            partial(asyncio.get_running_loop().call_soon_threadsafe, fleet.set_members)
+        )
+        model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
+        await fleet.first_contact.wait()  # Only a replica knows how long a context fits.
+        max_context = min(replica["max_context"] for replica in fleet.descriptions.values())
+        model = ServedModel.load(model_dir, settings.public_name, max_context, settings.hasher)
+        ingress_id = serve.get_replica_context().replica_id.unique_id
+        self._app = create_app(fleet, model, metrics)
+        self._app.include_router(admin_routes(fleet, metrics, ingress_id))
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    def __del__(self) -> None:
+        self._fleet.set_members(frozenset())

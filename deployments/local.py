@@ -1,0 +1,104 @@
+"""`serve run deployments.local:app key=value …`: the whole server on one machine."""
+
+import json
+import logging
+import shlex
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from http.client import HTTPConnection
+from typing import Any, NoReturn
+
+from ray import serve
+
+from deployments.app import bind, count_gpus, resolve
+from deployments.config import LocalSettings, Settings, StartupError, parse_settings
+from deployments.model_files import fetch_model
+from deployments.private_ray import private_ray
+
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def app(args: dict[str, Any]) -> NoReturn:
+    """Serve until interrupted.
+
+    It does not hand the application to `serve run`, which would exit 0 after a failed start.
+    """
+    try:
+        local = parse_settings(LocalSettings, args)
+        _check_port(local.host, local.port)
+        with suppress(KeyboardInterrupt):
+            _serve(_prepare(local), local.host, local.port)
+    except StartupError as error:
+        sys.exit(f"warmslot: {error}")
+    sys.exit(0)
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on host={host} port={port}: {error.strerror}"
+        ) from None
+
+
+def _prepare(local: LocalSettings) -> Settings:
+    """Check all that can be checked without Ray, and download the model once for all replicas."""
+    settings = resolve(local)
+    if settings.device == "cuda" and (settings.replicas or 1) > count_gpus():
+        raise StartupError(
+            f"device=cuda needs a GPU for each of {settings.replicas} replicas, "
+            f"and there are {count_gpus()}"
+        )
+    folder = fetch_model(settings, weights=True)
+    if not any(folder.glob("*.safetensors")):
+        raise StartupError(f"model {settings.model!r} has no weights in safetensors format")
+    return settings.model_copy(update={"model": str(folder), "served_model_name": local.public_name})
+
+
+def _serve(settings: Settings, host: str, port: int) -> None:
+    print(f"Starting {settings.replicas} replicas of {settings.public_name} ...", flush=True)
+    with private_ray((settings.replicas or 1) * settings.threads if settings.threads else None):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        quiet = {"log_level": "WARNING", "enable_access_log": False}
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        try:
+            try:
+                serve.run(bind(settings), name="warmslot")
+            except RuntimeError as error:  # Its last line is the constructor's exception.
+                reason = str(error).strip().rpartition("\n")[2]
+                raise StartupError(f"a replica could not start: {reason}") from None
+            host = _LOOPBACK_FOR.get(host, host)
+            while not _is_healthy(host, port):
+                time.sleep(0.1)
+            print(_banner(settings, host, port), flush=True)
+            while True:
+                time.sleep(3600)
+        finally:
+            serve.shutdown()
+
+
+def _is_healthy(host: str, port: int) -> bool:
+    connection = HTTPConnection(host, port, timeout=5)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
+
+
+def _banner(settings: Settings, host: str, port: int) -> str:
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
+    return (
+        f"\nwarmslot is ready at {url}/v1 ({settings.replicas} replicas on {settings.device}). "
+        f"Try:\n\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(json.dumps(body))}\n"
+    )

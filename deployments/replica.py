@@ -1,0 +1,112 @@
+"""The Serve replica: one engine, its slots, and the calls that an ingress makes to them."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from prometheus_client.core import Metric
+from ray import serve
+
+from cache.events import Event, Removed, Stored
+from deployments.config import Settings
+from deployments.engine.interface import Delta, Request, UnavailableError
+from deployments.engine.state import ReplicaState
+from deployments.engines import start_engine
+from deployments.metrics import ReplicaMetrics
+from deployments.model_files import fetch_model
+from router.messages import Load, Proposal, Update
+
+# Blocks come and go on almost every step, so news of them waits this long for company.
+_POLL_SECONDS = 0.5
+
+
+class Replica:
+    """Every call names the replica that it is meant for, and any other refuses it."""
+
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._settings = settings
+        self._state = ReplicaState(settings.hasher, settings.slots, settings.slot_prompt_similarity)
+        self._engine = start_engine(settings, fetch_model(settings, weights=True), self._state)
+        self._metrics = ReplicaMetrics(self._engine)
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        self._last_urgent = 0
+        self._state.log.listeners += [self._metrics.on_event, self._on_event]
+
+    async def generate(
+        self, request: Request, proposal: Proposal, *, replica_id: str
+    ) -> AsyncGenerator[Delta, None]:
+        self._confirm(replica_id)
+        visit = self._state.accept(request, proposal, time.monotonic())
+        self._metrics.on_accept(visit)
+        output: list[int] = []
+        try:
+            async with aclosing(self._engine.generate(request)) as deltas:
+                async for delta in deltas:
+                    if delta.start:
+                        delta.start.replica, delta.start.slot = self._id, visit.slot.number
+                        self._state.mark_prefilled(visit)
+                    self._metrics.on_delta(visit, delta)
+                    output += delta.tokens
+                    if delta.finish_reason:
+                        break
+                    yield delta
+        finally:
+            self._state.finish(visit, output, time.monotonic())
+        yield delta  # Only now, so that the client's next turn finds its slot idle.
+
+    async def poll(self, since: int | None, *, replica_id: str) -> Update:
+        """Return the events after `since`, giving some a moment to happen if there are none."""
+        self._confirm(replica_id)
+        if since is not None and since >= self._last_urgent:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
+        with self._state.lock:
+            return self._state.update(since, self._engine.load(), time.monotonic())
+
+    async def describe(self, *, replica_id: str) -> dict[str, Any]:
+        self._confirm(replica_id)
+        limit = self._engine.max_context
+        return {
+            "id": self._id,
+            "node": socket.gethostname(),
+            "pid": os.getpid(),
+            "max_context": min(limit, self._settings.max_context or limit),
+        }
+
+    async def load(self, *, replica_id: str) -> Load:
+        self._confirm(replica_id)
+        return self._engine.load()
+
+    async def slots(self, *, replica_id: str) -> list[dict[str, Any]]:
+        self._confirm(replica_id)
+        return self._state.describe_slots(time.monotonic())
+
+    async def metrics(self, *, replica_id: str) -> list[Metric]:
+        self._confirm(replica_id)
+        return list(self._metrics.registry.collect())
+
+    async def check_health(self) -> None:
+        await self._engine.check_health()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()
+
+    def _confirm(self, replica_id: str) -> None:
+        if replica_id != self._id:
+            raise UnavailableError(f"replica {replica_id} is gone")
+
+    def _on_event(self, event: Event) -> None:
+        if not isinstance(event, Stored | Removed):
+            self._last_urgent = self._state.log.seq
+            self._loop.call_soon_threadsafe(self._wake_pollers)
+
+    def _wake_pollers(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
