@@ -1,0 +1,110 @@
+import json
+
+import pytest
+
+from deployments.api import exchange
+from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, HELLO, ask
+
+JSON = {"content-type": "application/json"}
+
+
+def saying(content, **fields):
+    return {"messages": [{"role": "user", "content": content} | fields]}
+
+
+def error_of(response, status):
+    assert response.status_code == status
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+BAD_VALUES = {
+    "max_tokens": [0, -1, 1.5, "3", True, 256, 10**400],
+    "max_completion_tokens": [0, 256],
+    "temperature": [-0.1, 2.1, float("nan"), float("inf"), "hot", 10**400],
+    "top_p": [-0.1, 1.1, float("nan")],
+    "seed": [2**63, -(2**63) - 1, 0.5],
+    "stop": [7, ["x"] * 33],
+    "stream_options": [[]],
+    "ignore_eos": ["yes"],
+    "model": [3],
+    "n": [2, 0],
+    "logprobs": [True],
+    "response_format": [{"type": "json_object"}],
+    "presence_penalty": [0.5],
+    "logit_bias": [{"1": 5}],
+    "cache_salt": ["mine"],
+}
+BAD_PROMPTS = [None, "", [], [[]], 5, [-1], [49152], [2**70], [1, True], [1.0], ["a", "b"]]
+BAD_PROMPTS += ["\ud800", [5] * 256, "word " * 300, "word " * 100_000]
+CASES = [
+    *(
+        (path, {name: value}, name)
+        for path in BODIES
+        for name, values in BAD_VALUES.items()
+        for value in values
+    ),
+    *((COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS),
+    (COMPLETIONS, {"logprobs": 0}, "logprobs"),
+    (COMPLETIONS, {"echo": True}, "echo"),
+    (CHAT, {"stop": "\udfff"}, "stop[0]"),
+    (CHAT, {"stop": ["a", "x" * 257]}, "stop[1]"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": ["hi"]}, "messages[0]"),
+    (CHAT, saying("word " * 300), "messages"),
+    (CHAT, saying("x", role="wizard"), "messages[0].role"),
+    (CHAT, saying(None, role="assistant", tool_calls=[{}]), "messages[0].tool_calls"),
+    (CHAT, saying(None), "messages[0].content"),
+    (CHAT, saying("\ud800"), "messages[0].content"),
+    (CHAT, saying([{"type": "text"}]), "messages[0].content"),
+    (CHAT, saying([{"type": "\ud800"}]), "messages[0].content"),
+    (CHAT, saying([{"type": "image_url", "image_url": {}}]), "messages[0].content"),
+]
+
+
+@pytest.mark.parametrize(("path", "fields", "param"), CASES)
+async def test_a_bad_field_is_named_before_any_stream(http, engine, observer, path, fields, param):
+    body = json.dumps(BODIES[path] | {"stream": True} | fields)
+    error = error_of(await http.post(path, content=body, headers=JSON), 400)
+    assert error["param"] == param
+    assert error["message"].startswith(param)
+    assert not engine.requests
+    assert [status for _, status in observer.outcomes] == [400]
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"null", b'"\xff"', b"[" * 100_000, b"9" * 5000], ids=len
+)
+async def test_a_body_that_is_no_json_object_is_refused(http, body):
+    assert "JSON" in error_of(await http.post(CHAT, content=body, headers=JSON), 400)["message"]
+
+
+@pytest.mark.parametrize("headers", [{}, {"content-type": "text/plain; x=application/json"}])
+async def test_a_body_must_be_declared_as_json(http, observer, headers):
+    response = await http.post(CHAT, content=json.dumps(BODIES[CHAT]), headers=headers)
+    assert "Content-Type: application/json" in error_of(response, 415)["message"]
+    assert observer.outcomes == [("chat", 415)]
+
+
+async def test_an_enormous_body_is_refused(http, monkeypatch):
+    monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 2**20)
+    response = await http.post(COMPLETIONS, json={"prompt": "x" * 2**20})
+    assert "1 MiB" in error_of(response, 413)["message"]
+
+
+async def test_a_prompt_that_is_too_long_does_not_harm_the_next(http):
+    response = await http.post(COMPLETIONS, json={"prompt": [5] * 1000})
+    assert error_of(response, 400)["code"] == "context_length_exceeded"
+    assert (await ask(http, COMPLETIONS, model="org/smol"))[0] == "Hi there."
+
+
+async def test_unknown_models_routes_and_methods_have_openais_shape(http):
+    response = await http.post(CHAT, json={"messages": HELLO, "model": "other"})
+    assert "org/smol" in error_of(response, 404)["message"]
+    assert error_of(await http.get("/v1/models/other"), 404)["code"] == "model_not_found"
+    assert "/v2" in error_of(await http.get("/v2"), 404)["message"]
+    response = await http.get(CHAT)
+    assert "GET" in error_of(response, 405)["message"]
+    assert response.headers["allow"] == "POST"

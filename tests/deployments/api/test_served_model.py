@@ -1,0 +1,69 @@
+import dataclasses
+import json
+import shutil
+from unittest.mock import Mock
+
+import pytest
+
+from cache.hashing import BlockHasher
+from deployments.api.errors import ApiError
+from deployments.api.served_model import ServedModel
+from tests.deployments.api.scripted import HELLO
+
+
+@pytest.fixture
+def folder(model_dir, tmp_path):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(model_dir / name, tmp_path / name)
+    return tmp_path
+
+
+def load(folder):
+    return ServedModel.load(folder, "m", 64, BlockHasher(4))
+
+
+def edit(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_stop_tokens_come_from_tokenizer_and_both_configs(folder):
+    edit(folder / "config.json", eos_token_id=7)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [0, 9]}')
+    assert load(folder).stop_tokens == {2, 7, 0, 9}
+
+
+@pytest.mark.parametrize("keep", [[], ["config.json"], ["config.json", "tokenizer_config.json"]])
+def test_a_folder_without_a_tokenizer_is_refused(folder, keep):
+    for path in folder.iterdir():
+        if path.name not in keep:
+            path.unlink()
+    with pytest.raises(ValueError, match="no usable tokenizer"):
+        load(folder)
+
+
+def test_code_in_the_folder_is_not_run(folder):
+    (folder / "custom.py").write_text("raise SystemExit('ran')")
+    edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", "custom.T"]})
+    assert load(folder).encode("Hello", add_special_tokens=False) == [19556]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [(None, "no chat template"), ("{{ raise_exception('roles must alternate') }}", "alternate")],
+)
+def test_a_missing_or_failing_template_is_a_bad_request(folder, template, message):
+    edit(folder / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(ApiError, match=message) as refusal:
+        load(folder).render_chat(HELLO)
+    assert (refusal.value.status, refusal.value.param) == (400, "messages")
+
+
+def test_only_the_beginning_of_a_huge_text_is_tokenised(model):
+    spy = Mock(wraps=model.tokenizer)
+    assert dataclasses.replace(model, tokenizer=spy).encode("word " * 10**6, False) is None
+    assert sum(len(call.args[0][0]) for call in spy.encode_batch_fast.call_args_list) < 10_000
+
+
+def test_a_long_text_of_few_tokens_is_tokenised_whole(model):
+    text = ("#" * 64 + "\n") * 100
+    assert model.encode(text, False) == model.tokenizer.encode(text).ids
