@@ -11,9 +11,7 @@ from deployments.fleet import Fleet
 from deployments.metrics import IngressMetrics, MetricsPage
 
 
-def admin_routes(
-    fleet: Fleet, metrics: IngressMetrics, ingress_id: str
-) -> APIRouter:
+def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIRouter:
     routes = APIRouter(tags=["operations"])
 
     @routes.get("/health")

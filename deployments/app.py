@@ -6,7 +6,6 @@ import ray
 import torch
 from ray import serve
 from ray.serve import Application
-from ray.serve.config import RequestRouterConfig
 
 from deployments.api.served_model import ServedModel
 from deployments.config import Settings, StartupError, parse_settings
@@ -35,7 +34,9 @@ def resolve(settings: Settings) -> Settings:
         raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
     gpus = 0 if settings.device == "cpu" else count_gpus()
     device = "cuda" if gpus or settings.device == "cuda" else "cpu"
-    return settings.model_copy(update={"device": device, "replicas": settings.replicas or gpus or 2})
+    return settings.model_copy(
+        update={"device": device, "replicas": settings.replicas or gpus or 2}
+    )
 
 
 def count_gpus() -> int:
@@ -52,9 +53,7 @@ def bind(settings: Settings) -> Application:
     replica = serve.deployment(
         Replica,
         num_replicas=settings.replicas,
-        request_router_config=RequestRouterConfig(
-            request_router_class="router.request_router.PinnedRouter"
-        ),
+        request_router_config={"request_router_class": "router.request_router.PinnedRouter"},
         ray_actor_options={
             "num_cpus": settings.threads or 0,
             "num_gpus": int(settings.device == "cuda"),
@@ -67,4 +66,5 @@ def bind(settings: Settings) -> Application:
         ray_actor_options={"num_cpus": 0, "runtime_env": _RUNTIME_ENV},
         **common,
     )
-    return ingress.bind(settings, replica.bind(settings))
+    application: Application = ingress.bind(settings, replica.bind(settings))
+    return application

@@ -34,7 +34,9 @@ class PinnedCalls:
             response.cancel()
             raise
 
-    async def stream(self, replica_id: str, method: str, *args: object) -> AsyncGenerator[Any, None]:
+    async def stream(
+        self, replica_id: str, method: str, *args: object
+    ) -> AsyncGenerator[Any, None]:
         response = self._start(replica_id, method, args, stream=True)
         try:
             async for item in response:

@@ -1,7 +1,6 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
-from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -25,9 +24,8 @@ class Ingress:
     ) -> None:
         metrics = IngressMetrics()
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
-        membership.follow(
-            partial(asyncio.get_running_loop().call_soon_threadsafe, fleet.set_members)
-        )
+        loop = asyncio.get_running_loop()
+        membership.follow(lambda ids: loop.call_soon_threadsafe(fleet.set_members, ids))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
         await fleet.first_contact.wait()  # Only a replica knows how long a context fits.
         max_context = min(replica["max_context"] for replica in fleet.descriptions.values())

@@ -15,6 +15,7 @@ from ray import serve
 
 from deployments.app import bind, count_gpus, resolve
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
+from deployments.engine.torch_engine.weights import weight_files
 from deployments.model_files import fetch_model
 from deployments.private_ray import private_ray
 
@@ -41,9 +42,7 @@ def _check_port(host: str, port: int) -> None:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        raise StartupError(
-            f"cannot listen on host={host} port={port}: {error.strerror}"
-        ) from None
+        raise StartupError(f"cannot listen on host={host} port={port}: {error.strerror}") from None
 
 
 def _prepare(local: LocalSettings) -> Settings:
@@ -55,9 +54,13 @@ def _prepare(local: LocalSettings) -> Settings:
             f"and there are {count_gpus()}"
         )
     folder = fetch_model(settings, weights=True)
-    if not any(folder.glob("*.safetensors")):
-        raise StartupError(f"model {settings.model!r} has no weights in safetensors format")
-    return settings.model_copy(update={"model": str(folder), "served_model_name": local.public_name})
+    try:
+        weight_files(folder)
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    return settings.model_copy(
+        update={"model": str(folder), "served_model_name": local.public_name}
+    )
 
 
 def _serve(settings: Settings, host: str, port: int) -> None:

@@ -53,6 +53,8 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
+        if "x-request-id" in Headers(scope=scope):  # Serve's proxy echoes it, or its own.
+            del self._reply_headers["x-request-id"]
         try:
             await self._answer_while_connected(await _read_json(scope, receive), receive)
         except ClientDisconnect:

@@ -138,7 +138,7 @@ class Scheduler:
         return any(self._count_coming(sequence, other) for other in self.running)
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Reserve blocks for the whole prompt, so that only growing outputs can force preemption."""
+        """Reserve blocks for the whole prompt, so that only a growing output forces preemption."""
         if len(self.running) >= self._limits.max_running:
             return False
         cached = self.pool.match(sequence.hashes[: self._num_reusable(sequence)])
@@ -156,7 +156,9 @@ class Scheduler:
     def _span(self, sequence: Sequence, budget: int) -> Span:
         start = sequence.num_computed
         tokens = sequence.tokens[start : start + budget]
-        return Span(sequence.request, tokens, start, sequence.blocks, budget >= sequence.num_pending)
+        return Span(
+            sequence.request, tokens, start, sequence.blocks, budget >= sequence.num_pending
+        )
 
     def _advance(self, sequence: Sequence, num_computed: int) -> None:
         filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)

@@ -9,7 +9,6 @@ from transformers import AutoConfig
 
 from deployments.engine.interface import UnsupportedModelError
 from deployments.engine.torch_engine.rope import ROPE_TYPES, Rope, read_rope
-from deployments.engine.torch_engine.weights import weight_files
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -59,7 +58,6 @@ def read_architecture(model_dir: Path) -> Architecture:
     except Exception as error:  # Its validators raise many types.
         raise UnsupportedModelError(f"config.json is not valid: {error}") from error
     _check_features(config)
-    weight_files(model_dir)
 
     family = config.model_type
     attention_bias = family in ("llama", "qwen3") and config.attention_bias

@@ -64,14 +64,14 @@ def test_a_missing_or_broken_file_is_named(folder, name):
         ModelRunner(folder)
     (folder / name).unlink()
     with pytest.raises(UnsupportedModelError, match=name):
-        read_architecture(folder)
+        ModelRunner(folder)
 
 
 def test_a_missing_shard_is_named(tmp_path):
     shard = min(build_tiny_model(tmp_path, max_shard_size="60KB").glob("*.safetensors"))
     shard.unlink()
     with pytest.raises(UnsupportedModelError, match=shard.name):
-        read_architecture(tmp_path)
+        ModelRunner(tmp_path)
 
 
 @pytest.mark.parametrize(

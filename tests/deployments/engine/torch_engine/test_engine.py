@@ -1,0 +1,94 @@
+"""The whole torch engine on the real model, against transformers."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from cache.hashing import BlockHasher
+from deployments.engine.interface import EngineError
+from deployments.engine.scheduler import Limits
+from deployments.engine.state import ReplicaState
+from deployments.engine.torch_engine.engine import TorchEngine
+from deployments.engine.torch_engine.runner import ModelRunner
+from tests.deployments.engine.toy import make_request
+from tests.reference import TEXTS, greedy
+
+HASHER = BlockHasher(16)
+
+
+@pytest.fixture(scope="module")
+def runner(model_dir):
+    return ModelRunner(model_dir, dtype="float32")
+
+
+@pytest.fixture
+def start(runner):
+    engines = []
+
+    def start(kv_cache_tokens=1024, max_batch_tokens=256):
+        state = ReplicaState(HASHER, 4, 0.5)
+        engines.append(TorchEngine(runner, state, Limits(8, max_batch_tokens), kv_cache_tokens))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+async def answer(engine, prompt, count):
+    deltas = [delta async for delta in engine.generate(make_request(HASHER, prompt, count))]
+    return [token for delta in deltas for token in delta.tokens], deltas[0].start.cached_tokens
+
+
+async def test_greedy_output_equals_transformers_cold_and_cached(start):
+    engine, (prompt, expected) = start(), greedy(TEXTS[0], 32)
+    assert await answer(engine, prompt, 32) == (expected, 0)
+    assert await answer(engine, prompt, 32) == (expected, 32)
+    assert await answer(engine, prompt + expected[:20], 12) == (expected[20:], 48)
+
+
+@pytest.mark.parametrize(
+    ("options", "preempts"),
+    [({}, False), ({"max_batch_tokens": 7}, False), ({"kv_cache_tokens": 112}, True)],
+    ids=["batched", "small-chunks", "preempted"],
+)
+async def test_greedy_output_equals_transformers_in_company(start, options, preempts):
+    engine, cases = start(**options), [greedy(text, 32) for text in TEXTS]
+    answers = await asyncio.gather(*(answer(engine, prompt, 32) for prompt, _ in cases))
+    assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
+    assert (engine.num_preemptions > 0) == preempts
+
+
+@pytest.mark.parametrize("length", [16, 32, 33])
+async def test_a_prompt_of_whole_blocks_gives_the_same_answer_twice(start, length):
+    engine, prompt = start(), greedy(TEXTS[0], 32)[0][:length]
+    cold, _ = await answer(engine, prompt, 4)
+    assert await answer(engine, prompt, 4) == (cold, (length - 1) // 16 * 16)
+
+
+async def test_closing_the_stream_releases_its_blocks(start):
+    engine = start()
+    async with aclosing(engine.generate(make_request(HASHER, [1] * 40, 900))) as stream:
+        await anext(stream)
+        assert engine.load().used_blocks == 3
+    assert (engine.load().used_blocks, engine.load().num_running) == (0, 0)
+
+
+async def test_a_request_that_breaks_a_step_fails_alone(start):
+    engine, (prompt, expected) = start(), greedy(TEXTS[2], 32)
+    good, bad = await asyncio.gather(
+        answer(engine, prompt, 4), answer(engine, [10**6], 4), return_exceptions=True
+    )
+    assert good == (expected[:4], 0)
+    assert isinstance(bad, EngineError)
+
+
+async def test_a_stopped_engine_ends_its_streams_and_fails_its_health_check(start):
+    engine = start()
+    running = asyncio.create_task(answer(engine, [1], 900))
+    await asyncio.sleep(0)
+    engine.close()
+    for waiting in (running, engine.check_health()):
+        with pytest.raises(EngineError, match="stopped"):
+            await waiting

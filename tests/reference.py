@@ -1,0 +1,37 @@
+"""What transformers makes of the real model in float32."""
+
+from functools import cache
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.resources import MODEL
+
+TEXTS = [
+    "The lighthouse keeper climbed the stairs every evening, counted the ships in the bay, wrote "
+    "their names in a green book, and then, before he lit the lamp, he",
+    "def merge_sorted(left, right):\n    '''Merge two sorted lists into one.'''\n    merged = []\n"
+    "    while left and right:\n",
+    "Three things that every gardener should know about tomatoes:",
+]
+
+
+@cache
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@cache
+def model():
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+
+
+@cache
+@torch.inference_mode()
+def greedy(text, count):
+    """Return a text's tokens, and the `count` tokens that follow them."""
+    prompt = tokenizer().encode(text)
+    output = model().generate(
+        torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None
+    )
+    return prompt, output[0, len(prompt) :].tolist()

@@ -1,0 +1,45 @@
+"""The real router in front of toy replicas."""
+
+from router.index import ReplicaIndex
+from router.policy import Prompt
+from router.router import Router
+from tests.deployments.engine.toy import ToyReplica, make_request
+
+
+class ToyCluster:
+    def __init__(self, num_replicas=2, similarity=0.5, **options):
+        options = {"num_blocks": 2048, "slots": 32} | options
+        self.router = Router(16, similarity)
+        self.replicas = {
+            str(n): ToyReplica(similarity=similarity, **options) for n in range(num_replicas)
+        }
+        self.router.replicas = {name: ReplicaIndex(name) for name in self.replicas}
+        self.now = 0.0
+        self.deliver_events()
+
+    def deliver_events(self):
+        for name, replica in self.replicas.items():
+            index = self.router.replicas[name]
+            update = replica.state.update(index.seq, replica.scheduler.load(), replica.now)
+            index.apply(update, self.now)
+
+    def send(self, prompt, max_tokens=1):
+        """Route a request, with no event coming back. Returns its replica's name and its visit."""
+        request = make_request(self.replicas["0"].hasher, prompt, max_tokens)
+        decision = self.router.decide(Prompt(request.id, request.hashes, len(prompt)), self.now)
+        self.router.commit(decision, self.now)
+        name = decision.chosen.replica.id
+        return name, self.replicas[name].submit(request, decision.proposal)
+
+    def drain(self, seconds=1):
+        self.now += seconds
+        for replica in self.replicas.values():
+            replica.drain()
+            replica.now += seconds
+        self.deliver_events()
+
+    def run(self, prompt, max_tokens=1):
+        """Serve one request. Returns its replica's name, its slot and its cached tokens."""
+        name, visit = self.send(prompt, max_tokens)
+        self.drain()
+        return name, visit.slot, self.replicas[name].starts[visit.request.id].cached_tokens

@@ -1,0 +1,75 @@
+from collections import Counter
+
+from cache.events import Removed
+from tests.deployments.engine.toy import letters
+from tests.router.cluster import ToyCluster
+
+SYSTEM = letters("S" * 80)
+
+
+def own(number, length=48):
+    return [1000 + number] * length
+
+
+def test_chats_with_one_first_message_each_follow_their_own_history():
+    cluster = ToyCluster()
+    chats = [letters("SS") + own(n, 320) for n in range(4)]
+    homes = [cluster.send(chat)[0] for chat in chats]
+    cluster.drain()
+    assert set(homes) == {"0", "1"}
+    for chat, home in zip(chats, homes, strict=True):
+        name, _, cached = cluster.run(chat + letters("T"))
+        assert (name, cached) == (home, len(chat))
+
+
+def test_a_burst_under_one_system_prompt_spreads():
+    cluster = ToyCluster()
+    cluster.run(SYSTEM + own(99))
+    counts = Counter(cluster.send(SYSTEM + own(n), 32)[0] for n in range(64))
+    assert min(counts["0"], counts["1"]) >= 28
+
+
+def test_a_popular_system_prompt_spreads_to_an_idle_replica():
+    cluster = ToyCluster()
+    assert {cluster.run(SYSTEM + own(n))[0] for n in range(20)} == {"0", "1"}
+
+
+def test_a_few_short_siblings_stay_together_before_any_event():
+    cluster = ToyCluster()
+    assert len({cluster.send(SYSTEM + own(n, 16))[0] for n in range(4)}) == 1
+
+
+def test_no_replica_computes_a_new_prefix_twice():
+    cluster = ToyCluster()
+    counts = Counter(cluster.send(SYSTEM + own(n))[0] for n in range(20))
+    cluster.drain()
+    for name, count in counts.items():
+        assert cluster.replicas[name].num_computed == len(SYSTEM) + 48 * count
+
+
+def test_a_long_queue_outweighs_a_short_prefix():
+    cluster = ToyCluster()
+    home, _, _ = cluster.run(letters("AB"))
+    assert cluster.send(letters("AB") + own(1, 5000))[0] == home
+    assert cluster.send(letters("ABC"))[0] != home
+
+
+def test_an_aborted_prompt_is_no_longer_expected():
+    cluster = ToyCluster()
+    name, visit = cluster.send(SYSTEM)
+    index = cluster.router.replicas[name]
+    assert index.match(visit.request.hashes).expected == 80
+    cluster.replicas[name].abort(visit.request.id)
+    cluster.deliver_events()
+    assert (index.match(visit.request.hashes).expected, index.queued_tokens) == (0, 0)
+
+
+def test_a_gap_in_the_events_is_mended_by_a_snapshot():
+    cluster = ToyCluster(1)
+    cluster.run(letters("ABCD"))
+    replica = cluster.replicas["0"]
+    replica.pool.evict(2)
+    for _ in range(5000):
+        replica.state.log.emit(Removed("device", []))
+    cluster.deliver_events()
+    assert cluster.router.replicas["0"].device == set(replica.hasher.hash(letters("AB")))
