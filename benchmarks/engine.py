@@ -19,12 +19,10 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from cache.events import EventLog
-from cache.eviction import Leases
 from cache.hashing import BlockHasher
-from cache.pool import BlockPool
 from deployments.engine.interface import EngineError, Request
 from deployments.engine.scheduler import Limits, Scheduler
+from deployments.engine.state import CacheOptions, ReplicaState
 from deployments.engine.torch_engine.architecture import Architecture
 from deployments.engine.torch_engine.linear import choose_kernel
 from deployments.engine.torch_engine.runner import ModelRunner
@@ -52,8 +50,8 @@ def transformers_steps(model: Any, prompts: Prompts) -> Steps:
 def engine_steps(runner: ModelRunner, max_batch_tokens: int, prompts: Prompts) -> Steps:
     """Schedule and run the prompts, from an empty prefix cache."""
     hasher = BlockHasher(block_size=BLOCK_SIZE)
-    pool = BlockPool(NUM_BLOCKS, EventLog(), Leases())
-    scheduler = Scheduler(pool, hasher, Limits(len(prompts), max_batch_tokens))
+    state = ReplicaState(hasher, CacheOptions())
+    scheduler = Scheduler(NUM_BLOCKS, state, Limits(len(prompts), max_batch_tokens))
     for index, prompt in enumerate(prompts):
         scheduler.add(Request(str(index), prompt, hasher.hash(prompt), max_tokens=4096), 0)
     while True:

@@ -8,7 +8,9 @@ from typing import Literal
 
 from cache.hashing import BlockHash
 
-Tier = Literal["device"]
+# The device's events name blocks. The other tiers' name whole chunks, each by its last block.
+Tier = Literal["device", "ram", "disk"]
+Source = Literal[Tier, "peer"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +21,9 @@ class Stored:
 
 @dataclass(frozen=True, slots=True)
 class Removed:
-    """Evicted to make room."""
-
     tier: Tier
     hashes: Sequence[BlockHash]
+    evicted: bool = True  # by this replica, to make room; else found to be gone
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,6 +64,9 @@ class EvictionQueue:
     def discard(self, block: BlockHash) -> None:
         self._entries.pop(block, None)
 
+    def clear(self) -> None:
+        self._entries, self._heap = {}, []
+
     def pop(self) -> BlockHash:
         while True:
             entry = heapq.heappop(self._heap)

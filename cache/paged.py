@@ -60,9 +60,16 @@ class PagedKV:
         """View a layer, uncopied, as [rows * 2 * kv heads, head size]."""
         return self._layers[layer].flatten(0, 1)
 
-    def read_blocks(self, blocks: Sequence[int]) -> Tensor:
+    def read_blocks(self, blocks: Sequence[int], out: Tensor | None = None) -> Tensor:
         """Copy whole blocks out, as [layers, blocks, block size, 2 * kv heads, head size]."""
-        return self._blocks.index_select(1, self._index(blocks))
+        if out is None or out.device == self.device:
+            return torch.index_select(self._blocks, 1, self._index(blocks), out=out)
+        return out.copy_(self.read_blocks(blocks), non_blocking=True)
+
+    def view_bytes(self, memory: memoryview, num_blocks: int) -> Tensor:
+        """View the start of `memory`, uncopied, in the shape of `read_blocks`."""
+        shape = (self._blocks.shape[0], num_blocks, *self._blocks.shape[2:])
+        return torch.frombuffer(memory, dtype=self.dtype, count=math.prod(shape)).view(shape)
 
     def write_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
         """Copy in, from any device, what `read_blocks` returned."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cache.events import Event, EventLog, Removed, Stored
+from cache.events import Cleared, Event, EventLog, Removed, Stored
 from cache.eviction import EvictionQueue, Leases
 from cache.hashing import BlockHash
 
@@ -115,6 +115,13 @@ class BlockPool:
         if evicted:
             self._log.emit(Removed("device", evicted))
         return len(evicted)
+
+    def clear(self) -> None:
+        """Forget every hash. Blocks in use stay so, and are freed when they are released."""
+        self._free += [block for block in self._contents if not self.references[block]]
+        self.by_hash, self._contents = {}, {}
+        self._cached.clear()
+        self._log.emit(Cleared("device"))
 
     def _snapshot(self) -> list[Event]:
         return [Stored("device", list(self.by_hash))]

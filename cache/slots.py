@@ -51,6 +51,12 @@ class SlotTable:
             )
         )
 
+    def clear(self) -> None:
+        for slot in self.slots:
+            if slot.turns:
+                turns = min(slot.num_requests, 1)
+                self._set(Slot(slot.number, turns=turns, num_requests=slot.num_requests))
+
     def _set(self, slot: Slot) -> None:
         old_chain = self.slots[slot.number].chain
         kept = count_shared(old_chain, slot.chain)

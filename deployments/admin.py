@@ -1,5 +1,6 @@
-"""The routes for operators: health, metrics, replicas and slots."""
+"""The routes for operators: health, metrics, replicas, slots and the cache."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -7,8 +8,9 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from deployments.api.errors import ApiError
 from deployments.fleet import Fleet
-from deployments.metrics import IngressMetrics, MetricsPage
+from deployments.metrics import IngressMetrics, MetricsPage, share_folder
 
 
 def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIRouter:
@@ -25,7 +27,10 @@ def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIR
     async def scrape() -> Response:
         """Prometheus text for the whole deployment."""
         page = MetricsPage()
-        for replica_id, families in (await fleet.ask_all("metrics")).items():
+        answers = await fleet.ask_all("metrics")
+        folders = Counter(folder for folder, _ in answers.values())
+        for replica_id, (folder, families) in answers.items():
+            share_folder(families, folders[folder])
             page.add(families, replica=replica_id)
         page.add(metrics.registry.collect(), ingress=ingress_id)
         return Response(page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -54,5 +59,13 @@ def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIR
                 for slot in slots
             ]
         }
+
+    @routes.delete("/cache")
+    async def clear() -> dict[str, list[str]]:
+        """Clear every tier and the index."""
+        asked, cleared = set(fleet.router.replicas), await fleet.clear()
+        if failed := sorted(asked.difference(cleared)):
+            raise ApiError(f"These replicas were not cleared: {', '.join(failed)}.", status=503)
+        return {"cleared": cleared}
 
     return routes

@@ -8,7 +8,7 @@ from ray import serve
 from ray.serve import Application
 
 from deployments.api.served_model import ServedModel
-from deployments.config import Settings, StartupError, parse_settings
+from deployments.config import LocalSettings, Settings, StartupError, parse_settings
 from deployments.engines import check_model
 from deployments.ingress import Ingress
 from deployments.model_files import fetch_model
@@ -48,6 +48,9 @@ def count_gpus() -> int:
 def bind(settings: Settings) -> Application:
     common: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        # On one machine a failed start will fail again, and someone is waiting to hear why.
+        "max_constructor_retry_count": 1 if isinstance(settings, LocalSettings) else 20,
         "logging_config": {"enable_access_log": False},
     }
     replica = serve.deployment(

@@ -1,16 +1,29 @@
 """The settings: one flat model, the same for `key=value` and YAML `args`."""
 
+import os
 from collections.abc import Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from cache.hashing import BlockHasher, HashName
+from cache.tiers.store import TierLimits
+from deployments.engine.state import CacheOptions
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Size = Annotated[ByteSize, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -39,6 +52,23 @@ class Settings(BaseModel):
     batching: Literal["continuous", "static"] = "continuous"
     slots: Annotated[int, Field(ge=0, le=65536)] = 256
     slot_prompt_similarity: Share = 0.5
+    chunk_size: Count = 256
+    ram_cache: Size = ByteSize(2**30)
+    disk_cache: Size = ByteSize(0)
+    disk_cache_dir: Name | None = None
+    cache_ram_similarity: Share = 0.5
+
+    @property
+    def cache_options(self) -> CacheOptions:
+        return CacheOptions(
+            self.chunk_size, self.slots, self.slot_prompt_similarity, self.cache_ram_similarity
+        )
+
+    @property
+    def tier_limits(self) -> TierLimits:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warmslot")
+        folder = Path(self.disk_cache_dir or default).expanduser().absolute()
+        return TierLimits(self.ram_cache, self.disk_cache, folder)
 
     @property
     def hasher(self) -> BlockHasher:
@@ -62,6 +92,8 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _fits_the_cache(self) -> Self:
+        if self.chunk_size % self.block_size:
+            raise ValueError(f"chunk_size must be a multiple of block_size, {self.block_size}")
         if self.kv_cache_tokens is not None:
             usable = self.kv_cache_tokens // self.block_size * self.block_size
             if usable < 2:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Any
 
+from cache.chunks import ChunkPlanner
 from deployments.calls import PinnedCalls
 from deployments.config import Settings
 from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
@@ -20,7 +21,9 @@ _RETRY_SECONDS = 0.2
 
 class Fleet:
     def __init__(self, settings: Settings, calls: PinnedCalls, metrics: IngressMetrics) -> None:
-        self.router = Router(settings.block_size, settings.slot_prompt_similarity)
+        self.router = Router(
+            ChunkPlanner(settings.block_size, settings.chunk_size), settings.slot_prompt_similarity
+        )
         self.descriptions: dict[str, dict[str, Any]] = {}
         self.first_contact = asyncio.Event()
         self._num_expected = settings.replicas or 1
@@ -48,7 +51,7 @@ class Fleet:
             decision = self.router.decide(
                 Prompt(request.id, request.hashes, len(request.prompt)), now
             )
-            self.router.commit(decision, now)
+            self.router.commit(decision)
         replica = decision.chosen.replica
         stream = self._calls.stream(replica.id, "generate", request, decision.proposal)
         started = False
@@ -61,13 +64,24 @@ class Fleet:
             if not started:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
 
-    async def ask_all(self, method: str, *args: object) -> dict[str, Any]:
+    async def clear(self) -> list[str]:
+        """Empty every replica's cache, and return those that did once the index has heard."""
+        seqs = await self.ask_all("clear", timeout=120)
+        for replica_id, seq in seqs.items():
+            while (replica := self.router.replicas.get(replica_id)) and (replica.seq or 0) < seq:
+                await asyncio.sleep(_POLL_PAUSE_SECONDS)
+        self.router.forget_history()
+        return list(seqs)
+
+    async def ask_all(self, method: str, *args: object, timeout: float = 5) -> dict[str, Any]:
         """Call every replica, and return the answers of those that gave one."""
         answers = {}
 
         async def ask(replica_id: str) -> None:
             with suppress(EngineError):
-                answers[replica_id] = await self._calls.call(replica_id, method, *args)
+                answers[replica_id] = await self._calls.call(
+                    replica_id, method, *args, timeout=timeout
+                )
 
         await asyncio.gather(*map(ask, self.router.replicas))
         return dict(sorted(answers.items()))

@@ -58,9 +58,9 @@ def _prepare(local: LocalSettings) -> Settings:
         weight_files(folder)
     except ValueError as error:
         raise StartupError(str(error)) from None
-    return settings.model_copy(
-        update={"model": str(folder), "served_model_name": local.public_name}
-    )
+    # Ray's processes have another home, so paths are settled here.
+    paths = {"model": str(folder), "disk_cache_dir": str(local.tier_limits.disk_dir)}
+    return settings.model_copy(update=paths | {"served_model_name": local.public_name})
 
 
 def _serve(settings: Settings, host: str, port: int) -> None:
@@ -73,9 +73,8 @@ def _serve(settings: Settings, host: str, port: int) -> None:
         try:
             try:
                 serve.run(bind(settings), name="warmslot")
-            except RuntimeError as error:  # Its last line is the constructor's exception.
-                reason = str(error).strip().rpartition("\n")[2]
-                raise StartupError(f"a replica could not start: {reason}") from None
+            except RuntimeError as error:
+                raise StartupError(f"a replica could not start: {_cause(error)}") from None
             host = _LOOPBACK_FOR.get(host, host)
             while not _is_healthy(host, port):
                 time.sleep(0.1)
@@ -84,6 +83,13 @@ def _serve(settings: Settings, host: str, port: int) -> None:
                 time.sleep(3600)
         finally:
             serve.shutdown()
+
+
+def _cause(error: RuntimeError) -> str:
+    """Find the constructor's exception: the last line of the traceback in Serve's status."""
+    deployments = serve.status().applications["warmslot"].deployments.values()
+    messages = [d.message for d in deployments if d.status == "DEPLOY_FAILED"]
+    return [*messages, str(error)][0].strip().rpartition("\n")[2]
 
 
 def _is_healthy(host: str, port: int) -> bool:

@@ -1,6 +1,7 @@
 """What this machine, or the container on it, has to offer."""
 
 import os
+import socket
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,11 @@ def count_cores() -> int:
 def free_memory() -> int:
     free = psutil.virtual_memory().available
     return min([free, *_read_limit("memory.max")])
+
+
+def identify_folder(path: Path) -> tuple[str, Path]:
+    """Return something that is equal for the processes that share a folder."""
+    return socket.gethostname(), path.resolve()
 
 
 def _read_limit(name: str) -> list[int]:

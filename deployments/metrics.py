@@ -2,22 +2,35 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import product
-from typing import get_args
+from typing import TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from cache.events import Event, Removed, Tier
+from cache.events import Event, Removed, Source, Tier
 from deployments.api.observer import Route
 from deployments.engine.interface import Delta, LocalEngine
 from deployments.engine.state import Visit
 from router.similarity import Reason
 
+TIER_BYTES = "warmslot_kv_tier_bytes"
 _LATENCY = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 900)
 _TOKEN_GAP = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _ROUTING = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05)
 _STATUSES = ("200", "400", "404", "413", "415", "499", "500", "503")
-_SOURCES = ("device", "computed")
+_SOURCES = (*get_args(Source), "computed")
+_STORES = ("ram", "disk")
+_SAVE_TOKENS = (1, 16, 64, 128, 256, 512, 1024, 4096)
+
+
+_Family = TypeVar("_Family", Counter, Histogram)
+
+
+def _at_zero(family: _Family, labels: dict[str, Iterable[str]]) -> _Family:
+    """Export every known label value from the start."""
+    for values in product(*labels.values()) if labels else ():
+        family.labels(*values)
+    return family
 
 
 class _Metrics:
@@ -27,22 +40,24 @@ class _Metrics:
         self.registry = CollectorRegistry()
 
     def counter(self, name: str, text: str, **labels: Iterable[str]) -> Counter:
-        """Make a counter whose every known label value is exported from the start."""
         counter = Counter(f"warmslot_{name}", text, list(labels), registry=self.registry)
-        for values in product(*labels.values()) if labels else ():
-            counter.labels(*values)
-        return counter
+        return _at_zero(counter, labels)
 
-    def histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(f"warmslot_{name}", text, buckets=buckets, registry=self.registry)
+    def histogram(
+        self, name: str, text: str, buckets: tuple[float, ...], **labels: Iterable[str]
+    ) -> Histogram:
+        histogram = Histogram(
+            f"warmslot_{name}", text, list(labels), buckets=buckets, registry=self.registry
+        )
+        return _at_zero(histogram, labels)
 
 
 class ReplicaMetrics(_Metrics):
     """Counted from events and deltas, so that they mean the same on any engine."""
 
-    def __init__(self, engine: LocalEngine) -> None:
+    def __init__(self, blocks_per_chunk: int) -> None:
         super().__init__()
-        self._engine = engine
+        self._blocks_per_chunk = blocks_per_chunk
         self._evictions = self.counter(
             "kv_evictions", "Blocks evicted to make room.", tier=get_args(Tier)
         )
@@ -53,11 +68,39 @@ class ReplicaMetrics(_Metrics):
         self._selections = self.counter(
             "slot_selections", "Requests, by how their slot was chosen.", reason=get_args(Reason)
         )
+        self._saves = self.counter("kv_saves", "Writes to a tier.", tier=_STORES)
+        self._single_token_saves = self.counter(
+            "kv_single_token_saves", "Writes that held one token.", tier=_STORES
+        )
+        self._save_tokens = self.histogram(
+            "kv_save_tokens", "Tokens in each write.", _SAVE_TOKENS, tier=_STORES
+        )
+        self._dropped_saves = self.counter(
+            "kv_dropped_saves", "Saves lost to a full queue or a failing folder.", tier=_STORES
+        )
+        self._load_failures = self.counter(
+            "kv_load_failures", "Chunks that were damaged, gone or late.", tier=(*_STORES, "peer")
+        )
+
+    def watch(self, engine: LocalEngine) -> None:
+        self._engine = engine
         self.registry.register(self)
 
+    def saved(self, tier: Tier, num_tokens: int) -> None:
+        self._saves.labels(tier).inc()
+        self._save_tokens.labels(tier).observe(num_tokens)
+        self._single_token_saves.labels(tier).inc(num_tokens == 1)
+
+    def dropped(self, tier: Tier) -> None:
+        self._dropped_saves.labels(tier).inc()
+
+    def load_failed(self, source: Source) -> None:
+        self._load_failures.labels(source).inc()
+
     def on_event(self, event: Event) -> None:
-        if isinstance(event, Removed):
-            self._evictions.labels(event.tier).inc(len(event.hashes))
+        if isinstance(event, Removed) and event.evicted:
+            width = 1 if event.tier == "device" else self._blocks_per_chunk
+            self._evictions.labels(event.tier).inc(len(event.hashes) * width)
 
     def on_accept(self, visit: Visit) -> None:
         self._selections.labels(visit.slot.reason).inc()
@@ -65,9 +108,10 @@ class ReplicaMetrics(_Metrics):
     def on_delta(self, visit: Visit, delta: Delta) -> None:
         self._generated.inc(len(delta.tokens))
         if delta.start:
-            cached = delta.start.cached_tokens
-            self._prompt_tokens.labels("device").inc(cached)
-            self._prompt_tokens.labels("computed").inc(len(visit.request.prompt) - cached)
+            for source, num_tokens in delta.start.found.items():
+                self._prompt_tokens.labels(source).inc(num_tokens)
+            num_computed = len(visit.request.prompt) - delta.start.cached_tokens
+            self._prompt_tokens.labels("computed").inc(num_computed)
 
     def collect(self) -> Iterator[Metric]:
         load = self._engine.load()
@@ -76,6 +120,11 @@ class ReplicaMetrics(_Metrics):
         blocks.add_metric(["cached"], load.cached_blocks)
         blocks.add_metric(["in_use"], load.used_blocks)
         yield blocks
+        store = self._engine.store
+        held = GaugeMetricFamily(TIER_BYTES, "Bytes in a tier.", labels=["tier"])
+        held.add_metric(["ram"], len(store.ram) * store.spec.num_bytes)
+        held.add_metric(["disk"], store.disk.folder.num_bytes if store.disk else 0)
+        yield held
         yield GaugeMetricFamily("warmslot_requests_running", "In the batch.", load.num_running)
         yield GaugeMetricFamily("warmslot_requests_waiting", "In the queue.", load.num_waiting)
         yield CounterMetricFamily(
@@ -110,6 +159,16 @@ class IngressMetrics(_Metrics):
     def finished(self, route: Route, status: int, seconds: float) -> None:
         self._requests.labels(route, str(status)).inc()
         self._duration.observe(seconds)
+
+
+def share_folder(families: Iterable[Metric], num_sharers: int) -> None:
+    """Leave a replica its part of a shared folder's size, so that sums over replicas are true."""
+    for family in families:
+        if family.name == TIER_BYTES:
+            family.samples = [
+                s._replace(value=s.value / num_sharers) if s.labels["tier"] == "disk" else s
+                for s in family.samples
+            ]
 
 
 class MetricsPage:

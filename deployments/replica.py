@@ -6,18 +6,22 @@ import socket
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client.core import Metric
 from ray import serve
 
+from cache.chunks import Chunk
 from cache.events import Event, Removed, Stored
 from deployments.config import Settings
-from deployments.engine.interface import Delta, Request, UnavailableError
+from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
 from deployments.engine.state import ReplicaState
 from deployments.engines import start_engine
+from deployments.machine import identify_folder
 from deployments.metrics import ReplicaMetrics
 from deployments.model_files import fetch_model
+from deployments.peers import Peers
 from router.messages import Load, Proposal, Update
 
 # Blocks come and go on almost every step, so news of them waits this long for company.
@@ -30,9 +34,14 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         self._id = serve.get_replica_context().replica_id.unique_id
         self._settings = settings
-        self._state = ReplicaState(settings.hasher, settings.slots, settings.slot_prompt_similarity)
-        self._engine = start_engine(settings, fetch_model(settings, weights=True), self._state)
-        self._metrics = ReplicaMetrics(self._engine)
+        self._state = ReplicaState(settings.hasher, settings.cache_options)
+        self._metrics = ReplicaMetrics(self._state.planner.width)
+        model_dir = fetch_model(settings, weights=True)
+        self._engine = start_engine(settings, model_dir, self._state, self._metrics)
+        self._metrics.watch(self._engine)
+        self._store = self._engine.store
+        self._store.pull = Peers(self._store.spec.fingerprint).pull
+        self._folder = identify_folder(settings.tier_limits.disk_dir)
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         self._last_urgent = 0
@@ -42,6 +51,7 @@ class Replica:
         self, request: Request, proposal: Proposal, *, replica_id: str
     ) -> AsyncGenerator[Delta, None]:
         self._confirm(replica_id)
+        request = replace(request, peer=proposal.peer)
         visit = self._state.accept(request, proposal, time.monotonic())
         self._metrics.on_accept(visit)
         output: list[int] = []
@@ -87,9 +97,29 @@ class Replica:
         self._confirm(replica_id)
         return self._state.describe_slots(time.monotonic())
 
-    async def metrics(self, *, replica_id: str) -> list[Metric]:
+    async def metrics(self, *, replica_id: str) -> tuple[object, list[Metric]]:
+        """Return what identifies the disk tier's folder, and the metrics."""
         self._confirm(replica_id)
-        return list(self._metrics.registry.collect())
+        return self._folder, list(self._metrics.registry.collect())
+
+    async def read_chunk(
+        self, fingerprint: bytes, chunk: Chunk, *, replica_id: str
+    ) -> bytes | None:
+        """Answer a peer's pull."""
+        self._confirm(replica_id)
+        if fingerprint != self._store.spec.fingerprint:
+            return None
+        return await self._engine.export(chunk) or await asyncio.to_thread(self._store.read, chunk)
+
+    async def clear(self, *, replica_id: str) -> int:
+        """Empty every tier, and return how many events a router must see to know it."""
+        self._confirm(replica_id)
+        await self._engine.clear()
+        with self._state.lock:
+            self._state.slots.clear()
+        if not await asyncio.to_thread(self._store.clear):
+            raise EngineError("the disk cache could not be emptied")
+        return self._state.log.seq
 
     async def check_health(self) -> None:
         await self._engine.check_health()

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Slot, Stored
+from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Slot, Stored, Tier
 from cache.hashing import BlockHash, count_held
+from cache.rates import Rates
 from router.messages import Load, Update
 
 
@@ -13,8 +14,11 @@ from router.messages import Load, Update
 class Match:
     """How many leading blocks of a prompt a replica has."""
 
-    confirmed: int  # by its events
+    confirmed: int  # on its device, by its events
     expected: int  # once it has computed the prompts that are on their way
+    with_ram: int  # and with the chunks that follow in its RAM
+    with_disk: int  # and then on its disk
+    held: int  # confirmed, in any tier
 
 
 class ReplicaIndex:
@@ -24,7 +28,12 @@ class ReplicaIndex:
         self.id = replica_id
         self.seq: int | None = None  # None asks for a snapshot
         self.load = Load()
+        self.rates = Rates()
         self.device: set[BlockHash] = set()
+        self.ram: set[BlockHash] = set()
+        self.disk: set[BlockHash] = set()
+        self._tiers: dict[Tier, set[BlockHash]]
+        self._tiers = {"device": self.device, "ram": self.ram, "disk": self.disk}
         self.slots: list[Slot] = []
         self.clock_offset = 0.0  # the replica's clock minus ours
         self._promises: dict[str, Sequence[BlockHash]] = {}
@@ -39,9 +48,14 @@ class ReplicaIndex:
     def num_requests(self) -> int:
         return self.load.num_running + self.load.num_waiting + len(self._unaccepted)
 
-    def match(self, prompt: Sequence[BlockHash]) -> Match:
+    def match(self, prompt: Sequence[BlockHash], keys: Sequence[BlockHash], width: int) -> Match:
+        """`keys` are those of the prompt's chunks, which have `width` blocks each."""
         confirmed = count_held(prompt, self.device)
-        return Match(confirmed, count_held(prompt, self._promised, confirmed))
+        expected = count_held(prompt, self._promised, confirmed)
+        in_ram = count_held(keys, self.ram, expected // width)
+        on_disk = count_held(keys, self.disk, in_ram)
+        held = on_disk * width if on_disk > expected // width else confirmed
+        return Match(confirmed, expected, max(expected, in_ram * width), max(expected, held), held)
 
     def promise(self, request_id: str, blocks: Sequence[BlockHash], num_tokens: int) -> None:
         """Count a routed request's blocks and work straight away, before any event."""
@@ -59,21 +73,24 @@ class ReplicaIndex:
 
     def apply(self, update: Update, now: float) -> None:
         if update.is_snapshot:
-            self.device, self.slots = set(), []
+            self.slots = []
+            for tier in self._tiers.values():
+                tier.clear()
             for request_id in list(self._promises):  # Their events may have been in the gap.
                 self.settle(request_id)
         for event in update.events:
             self._apply(event)
-        self.seq, self.load, self.clock_offset = update.seq, update.load, update.now - now
+        self.seq, self.load, self.rates = update.seq, update.load, update.rates
+        self.clock_offset = update.now - now
 
     def _apply(self, event: Event) -> None:
         match event:
             case Stored():
-                self.device.update(event.hashes)
+                self._tiers[event.tier].update(event.hashes)
             case Removed():
-                self.device.difference_update(event.hashes)
+                self._tiers[event.tier].difference_update(event.hashes)
             case Cleared():
-                self.device = set()
+                self._tiers[event.tier].clear()
             case Slot():
                 self.slots[event.number : event.number + 1] = [event]  # A snapshot appends.
             case Accepted():

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cache.chunks import Peer
 from cache.events import Event
+from cache.rates import Rates
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Update:
     events: Sequence[Event]
     is_snapshot: bool  # the events start from nothing
     load: Load
+    rates: Rates
     now: float  # on the replica's clock, which its slots' times refer to
 
 
@@ -33,3 +36,4 @@ class Proposal:
 
     slot: int | None = None
     num_common: int = 0  # leading blocks that other conversations share
+    peer: Peer | None = None  # who has more of the prompt

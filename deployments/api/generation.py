@@ -15,7 +15,7 @@ class Generation:
         self, engine: Engine, request: Request, answer: Answer, observer: Observer, arrival: float
     ) -> None:
         self.answer = answer
-        self.start = Start(cached_tokens=0)  # The first `read` brings the real one.
+        self.start = Start({})  # The first `read` brings the real one.
         self._deltas = engine.generate(request)
         self._num_prompt_tokens = len(request.prompt)
         self._observer = observer

@@ -4,7 +4,10 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from cache.chunks import Chunk, Peer
+from cache.events import Source
 from cache.hashing import BlockHash
+from cache.tiers.store import ChunkStore
 from router.messages import Load
 
 FinishReason = Literal["stop", "length"]
@@ -37,15 +40,20 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
+    peer: Peer | None = None  # where to pull what the replica lacks
 
 
 @dataclass(slots=True)
 class Start:
     """Where a request runs, and what it found there."""
 
-    cached_tokens: int
+    found: dict[Source, int]  # prompt tokens that needed no computing, by where they came from
     replica: str = ""
     slot: int | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.found.values())
 
 
 @dataclass(slots=True)
@@ -71,11 +79,20 @@ class LocalEngine(Engine, Protocol):
     """An engine in this process, as its replica sees it."""
 
     max_context: int
+    store: ChunkStore
 
     @property
     def num_preemptions(self) -> int: ...
 
     def load(self) -> Load: ...
+
+    async def export(self, chunk: Chunk) -> bytes | None:
+        """Return a chunk straight from the device, if the engine can."""
+        ...
+
+    async def clear(self) -> None:
+        """Forget what the device has cached."""
+        ...
 
     async def check_health(self) -> None:
         """Raise if the engine can no longer serve."""

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from cache.hashing import BlockHasher, count_held, count_shared
+from cache.hashing import count_held, count_shared
 from cache.pool import BlockPool
+from cache.tiers.copying import Copied
 from deployments.engine.interface import Delta, EngineError, Request, Start
 from deployments.engine.sequence import Sequence
+from deployments.engine.state import ReplicaState
 from deployments.engine.step import Result, Span, Step
+from deployments.engine.transfers import Restoring, Transfers
 from router.messages import Load
 
 _rank = attrgetter("rank")
@@ -23,13 +26,14 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, hasher: BlockHasher, limits: Limits) -> None:
-        self.pool = pool
+    def __init__(self, num_blocks: int, state: ReplicaState, limits: Limits) -> None:
+        self.pool = BlockPool(num_blocks, state.log, state.leases)
+        self.transfers = Transfers(self.pool, state)
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.num_preemptions = 0
-        self._hasher = hasher
-        self._block_size = hasher.block_size
+        self._state = state
+        self._block_size = state.hasher.block_size
         self._limits = limits
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
@@ -54,8 +58,9 @@ class Scheduler:
             self._release(sequence, now)
 
     def plan(self, now: float) -> Step:
-        self._grow(now)
         step, budget = Step(), self._limits.max_batch_tokens
+        if not self._grow(now):
+            return step
         static = self._limits.static_batching
         admitting = not (static and self.running)
         # One-token spans go first, so that a long prefill never stalls a stream.
@@ -67,8 +72,8 @@ class Scheduler:
             if not sequence.blocks:
                 if not admitting or self._awaits_sibling(sequence):
                     continue
-                admitting = self._admit(sequence)  # Nobody overtakes one that does not fit.
-            if sequence.blocks and budget:
+                admitting = self._admit(sequence, now)  # Nobody overtakes one that does not fit.
+            if sequence.blocks and budget and not sequence.is_restoring:
                 step.spans.append(self._span(sequence, budget))
                 budget -= len(step.spans[-1].tokens)
         return step
@@ -86,15 +91,33 @@ class Scheduler:
                 news[span.request.id] = EngineError(result.error)
                 self.remove(span.request.id, now)
                 continue
-            self._advance(sequence, span.start + len(span.tokens))
+            self._advance(sequence, span.start + len(span.tokens), now)
             if span.samples:
                 news[span.request.id] = delta = self._emit(sequence, result)
                 if delta.finish_reason:
                     self.remove(span.request.id, now)
         return news
 
+    def end_restore(self, restoring: Restoring, copies: list[Copied], now: float) -> None:
+        """Let a sequence go on from as far as its restore came."""
+        self.transfers.end_restore(restoring)
+        found = self._state.record_copies(copies, now)
+        if restoring.is_wanted:
+            sequence = restoring.sequence
+            sequence.is_restoring = False
+            sequence.start = sequence.start or Start({"device": sequence.num_computed, **found})
+            self._advance(sequence, sequence.num_computed + sum(found.values()), now)
+
+    def clear(self) -> None:
+        """Empty the cache. Running requests go on, and add nothing to it."""
+        self.pool.clear()
+        for sequence in self.running:
+            sequence.is_caching = False
+
     def load(self) -> Load:
-        queued = sum(s.num_pending for s in self.running if s.num_pending > 1)
+        queued = sum(
+            s.num_pending for s in self.running if s.num_pending > 1 and not s.is_restoring
+        )
         for sequence in self.waiting:
             cached = count_held(sequence.hashes, self.pool.by_hash)
             for other in self.running:
@@ -104,15 +127,18 @@ class Scheduler:
         blocks = pool.num_free, pool.num_cached, pool.num_in_use
         return Load(len(self.running), len(self.waiting), queued, *blocks)
 
-    def _grow(self, now: float) -> None:
+    def _grow(self, now: float) -> bool:
         """Give each running sequence room for its newest token, at the cost of the last ones."""
         for sequence in self.running:
             if len(sequence.tokens) <= len(sequence.blocks) * self._block_size:
                 continue
+            if self.transfers.num_saving and not self.pool.can_allocate(1):
+                return False  # A save is about to let go of its blocks.
             while sequence.blocks and not self.pool.can_allocate(1):
                 self._preempt(self.running.pop(), now)
             if sequence.blocks:
                 sequence.blocks += self.pool.allocate(1)
+        return True
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
         self._release(sequence, now)
@@ -122,6 +148,7 @@ class Scheduler:
     def _release(self, sequence: Sequence, now: float) -> None:
         self.pool.release(sequence.blocks, now)
         sequence.blocks, sequence.num_computed = [], 0
+        sequence.is_restoring, sequence.is_caching = False, True
 
     def _num_reusable(self, sequence: Sequence) -> int:
         """Count the blocks that may come from a cache. The last token is run for its logits."""
@@ -129,7 +156,7 @@ class Scheduler:
 
     def _count_coming(self, sequence: Sequence, other: Sequence) -> int:
         """Count the blocks of `sequence` that will be cached once `other` has run its prompt."""
-        if other.num_computed // self._block_size >= len(other.hashes):
+        if other.num_computed // self._block_size >= len(other.hashes) or not other.is_caching:
             return 0
         shared = min(count_shared(sequence.hashes, other.hashes), self._num_reusable(sequence))
         return shared if shared > other.num_computed // self._block_size else 0
@@ -137,7 +164,7 @@ class Scheduler:
     def _awaits_sibling(self, sequence: Sequence) -> bool:
         return any(self._count_coming(sequence, other) for other in self.running)
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence, now: float) -> bool:
         """Reserve blocks for the whole prompt, so that only a growing output forces preemption."""
         if len(self.running) >= self._limits.max_running:
             return False
@@ -148,7 +175,10 @@ class Scheduler:
         self.pool.acquire(cached)
         sequence.blocks = cached + self.pool.allocate(num_new)
         sequence.num_computed = len(cached) * self._block_size
-        sequence.start = sequence.start or Start(sequence.num_computed)
+        wanted = range(len(cached), self._num_reusable(sequence))
+        sequence.is_restoring = self.transfers.restore(sequence, wanted, now)
+        if not sequence.is_restoring:
+            sequence.start = sequence.start or Start({"device": sequence.num_computed})
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_rank)
         return True
@@ -160,13 +190,14 @@ class Scheduler:
             sequence.request, tokens, start, sequence.blocks, budget >= sequence.num_pending
         )
 
-    def _advance(self, sequence: Sequence, num_computed: int) -> None:
+    def _advance(self, sequence: Sequence, num_computed: int, now: float) -> None:
         filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)
         sequence.num_computed = num_computed
-        if filled:
+        if sequence.is_caching and (filled or not sequence.num_saved):
             if filled.stop > len(sequence.hashes):
-                self._hasher.extend(sequence.hashes, sequence.tokens)
+                self._state.hasher.extend(sequence.hashes, sequence.tokens)
             self.pool.publish(sequence.blocks, sequence.hashes, filled)
+            self.transfers.save(sequence, now)
 
     def _emit(self, sequence: Sequence, result: Result) -> Delta:
         delta = Delta(start=None if sequence.num_generated else sequence.start)

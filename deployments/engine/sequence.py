@@ -13,9 +13,12 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     hashes: list[BlockHash]
     blocks: list[int] = field(default_factory=list)
-    # Tokens with committed KV. This one counter governs hashing and events.
+    # Tokens with committed KV. This one counter governs hashing, events and saves.
     num_computed: int = 0
-    start: Start | None = None  # set at the first admission
+    num_saved: int = 0  # tokens whose whole chunks have been offered to the tiers
+    is_restoring: bool = False
+    is_caching: bool = True  # until the cache is cleared under it
+    start: Start | None = None  # set once, before anything is computed
 
     @property
     def num_pending(self) -> int:

@@ -1,13 +1,18 @@
-"""What a replica keeps beside its engine, whichever engine that is: slots and the event log."""
+"""What a replica keeps beside its engine, whichever engine that is: slots, tiers and events."""
 
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cache.events import Accepted, EventLog, Prefilled
+from cache.chunks import ChunkPlanner, Peer, Restore
+from cache.events import Accepted, EventLog, Prefilled, Slot, Source
 from cache.eviction import Leases
-from cache.hashing import BlockHash, BlockHasher
+from cache.hashing import BlockHash, BlockHasher, count_shared
+from cache.rates import RateMeter
 from cache.slots import SlotTable
+from cache.tiers.copying import Copied
+from cache.tiers.interface import NoTiers, Tiers
 from deployments.engine.interface import Request
 from router.messages import Load, Proposal, Update
 from router.similarity import SlotChoice, SlotChooser
@@ -22,15 +27,31 @@ class Visit:
     prefilled: bool = False
 
 
+@dataclass(frozen=True)
+class CacheOptions:
+    """The settings of the same names."""
+
+    chunk_size: int = 256
+    slots: int = 256
+    slot_prompt_similarity: float = 0.5
+    cache_ram_similarity: float = 0.5
+
+
 class ReplicaState:
-    def __init__(self, hasher: BlockHasher, num_slots: int, slot_prompt_similarity: float) -> None:
+    def __init__(self, hasher: BlockHasher, options: CacheOptions) -> None:
         # Guards all bookkeeping, the engine's too. Nobody holds it while computing or copying.
         self.lock = threading.RLock()
         self.hasher = hasher
         self.log = EventLog()
         self.leases = Leases()
-        self.slots = SlotTable(num_slots, self.log, self.leases)
-        self._chooser = SlotChooser(hasher.block_size, slot_prompt_similarity)
+        self.slots = SlotTable(options.slots, self.log, self.leases)
+        self.planner = ChunkPlanner(hasher.block_size, options.chunk_size)
+        self.rates = RateMeter()
+        # The engine sets these two, since it alone knows what a chunk of its KV is.
+        self.tiers: Tiers = NoTiers()
+        self.spill: Callable[[Sequence[BlockHash], float], None] = lambda chain, until: None
+        self._chooser = SlotChooser(hasher.block_size, options.slot_prompt_similarity)
+        self._cache_ram_similarity = options.cache_ram_similarity
 
     def accept(self, request: Request, proposal: Proposal, now: float) -> Visit:
         """Check the router's slot against the present state, and take the lease."""
@@ -39,7 +60,10 @@ class ReplicaState:
                 self.slots.slots, request.hashes, proposal.num_common, now, proposal.slot
             )
             if slot.number is not None:
+                before = self.slots.slots[slot.number]
                 self.slots.take(slot.number, request.hashes, slot.reason == "continued", now)
+                self._park(before, self.slots.slots[slot.number], now)
+            self.tiers.touch(self.planner.keys(request.hashes), now)
             self.log.emit(Accepted(request.id))
         return Visit(request, slot)
 
@@ -51,18 +75,35 @@ class ReplicaState:
 
     def finish(self, visit: Visit, output: Sequence[int], now: float) -> None:
         self.mark_prefilled(visit)
-        if visit.slot.number is not None:
-            chain = self._chain(visit.request, output)
-            with self.lock:
+        chain = self._chain(visit.request, output)
+        with self.lock:
+            if visit.slot.number is not None:
                 self.slots.release(visit.slot.number, chain, len(visit.request.hashes), now)
+            self.tiers.touch(self.planner.keys(chain), now)
+
+    def plan_restore(
+        self, hashes: Sequence[BlockHash], wanted: range, peer: Peer | None, now: float
+    ) -> Restore:
+        with self.lock:
+            return self.planner.restore(
+                hashes, wanted, self.tiers.locate, peer, self.rates.read(now)
+            )
+
+    def record_copies(self, copies: Sequence[Copied], now: float) -> dict[Source, int]:
+        """Learn from a restore how quick each source is, and return the tokens that each gave."""
+        found: Counter[Source] = Counter()
+        with self.lock:
+            for source, num_blocks, seconds in copies:
+                self.rates.copied(source, self.planner.chunk_size, seconds, now)
+                found[source] += num_blocks * self.planner.block_size
+        return +found
 
     def update(self, since: int | None, load: Load, now: float) -> Update:
         """Return the news for a router that has seen `since` events."""
         with self.lock:
             events = None if since is None else self.log.since(since)
-            if events is None:
-                return Update(self.log.seq, self.log.snapshot(), True, load, now)
-            return Update(self.log.seq, events, False, load, now)
+            news = self.log.snapshot() if events is None else events
+            return Update(self.log.seq, news, events is None, load, self.rates.read(now), now)
 
     def describe_slots(self, now: float) -> list[dict[str, object]]:
         return [
@@ -75,6 +116,13 @@ class ReplicaState:
             }
             for slot in self.slots.slots
         ]
+
+    def _park(self, before: Slot, after: Slot, now: float) -> None:
+        """Move the rest of a lease to the tiers, if the slot keeps too little of what it held."""
+        kept = count_shared(before.chain, after.chain)
+        if before.lease_end > now and kept < self._cache_ram_similarity * len(before.chain):
+            self.tiers.touch(self.planner.keys(before.chain), before.lease_end)
+            self.spill(before.chain, before.lease_end)
 
     def _chain(self, request: Request, output: Sequence[int]) -> list[BlockHash]:
         chain = list(request.hashes)

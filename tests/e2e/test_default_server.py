@@ -8,8 +8,8 @@ from ipaddress import ip_address
 import httpx
 import pytest
 
+from benchmarks.server import serve_run, wait_until
 from tests.e2e.dialogues import replay
-from tests.e2e.server import serve_run, wait_until
 from tests.resources import MODEL, ROOT
 
 

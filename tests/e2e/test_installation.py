@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import venv
 
-from tests.e2e.server import free_port, local_command, run_server
+from benchmarks.server import free_port, local_command, run_server
 from tests.resources import MODEL, ROOT
 
 

@@ -4,14 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.server import serve_run
+from benchmarks.server import serve_run
 from tests.reference import TEXTS, greedy, tokenizer
 
 
 @pytest.fixture(scope="module")
 def server():
     with serve_run(
-        replicas=1, dtype="float32", kv_cache_tokens=512, slots=2, prefix_hash="murmur3"
+        replicas=1,
+        dtype="float32",
+        kv_cache_tokens=512,
+        ram_cache=0,
+        slots=2,
+        prefix_hash="murmur3",
     ) as server:
         yield server
 

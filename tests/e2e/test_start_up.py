@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.e2e.server import free_port, local_command
+from benchmarks.server import free_port, local_command
 from tests.resources import ROOT
 
 

@@ -58,10 +58,10 @@ def test_an_aborted_prompt_is_no_longer_expected():
     cluster = ToyCluster()
     name, visit = cluster.send(SYSTEM)
     index = cluster.router.replicas[name]
-    assert index.match(visit.request.hashes).expected == 80
+    assert index.match(visit.request.hashes, [], 16).expected == 80
     cluster.replicas[name].abort(visit.request.id)
     cluster.deliver_events()
-    assert (index.match(visit.request.hashes).expected, index.queued_tokens) == (0, 0)
+    assert (index.match(visit.request.hashes, [], 16).expected, index.queued_tokens) == (0, 0)
 
 
 def test_a_gap_in_the_events_is_mended_by_a_snapshot():

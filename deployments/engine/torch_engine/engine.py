@@ -8,16 +8,21 @@ from collections.abc import AsyncGenerator
 
 import torch
 
-from cache.pool import BlockPool
+from cache.chunks import Chunk
+from cache.tiers.store import ChunkStore
 from deployments.engine.interface import Delta, EngineError, Request
 from deployments.engine.mailbox import Mailbox
 from deployments.engine.scheduler import Limits, Scheduler
 from deployments.engine.state import ReplicaState
 from deployments.engine.step import Result, Step
+from deployments.engine.torch_engine.copier import Copier
 from deployments.engine.torch_engine.runner import ModelRunner
 from router.messages import Load
 
 logger = logging.getLogger(__name__)
+
+# A smaller step is bound by reading the weights, and says little about the speed of prefill.
+_MIN_MEASURED_TOKENS = 64
 
 
 class TorchEngine:
@@ -27,6 +32,7 @@ class TorchEngine:
         self,
         runner: ModelRunner,
         state: ReplicaState,
+        store: ChunkStore,
         limits: Limits,
         kv_cache_tokens: int,
         num_threads: int = 1,
@@ -35,10 +41,12 @@ class TorchEngine:
         num_blocks = kv_cache_tokens // block_size
         runner.allocate(num_blocks, block_size)
         self.max_context = min(runner.architecture.max_context, num_blocks * block_size)
-        pool = BlockPool(num_blocks, state.log, state.leases)
-        self.scheduler = Scheduler(pool, state.hasher, limits)
+        self.store = state.tiers = store
+        self.scheduler = Scheduler(num_blocks, state, limits)
         self._runner = runner
+        self._rates = state.rates
         self._changed = threading.Condition(state.lock)
+        self.copier = Copier(runner.kv, store, self.scheduler, self._changed)
         self._mailboxes: dict[str, Mailbox] = {}
         self._loop = asyncio.get_running_loop()
         self._closed = False
@@ -74,6 +82,15 @@ class TorchEngine:
         with self._changed:
             return self.scheduler.load()
 
+    async def export(self, chunk: Chunk) -> bytes | None:
+        return await asyncio.to_thread(self.copier.export, chunk)
+
+    async def clear(self) -> None:
+        with self._changed:
+            self.scheduler.clear()
+            self.copier.start_due()
+        await asyncio.to_thread(self.copier.flush)  # Or a late save would refill a tier.
+
     async def check_health(self) -> None:
         if self._closed:
             raise EngineError("the step loop has stopped")
@@ -83,14 +100,23 @@ class TorchEngine:
             self._closed = True
             self._changed.notify()
         self._thread.join()
+        self.copier.close()
+        self.store.close()
 
     def _run(self, num_threads: int) -> None:
         torch.set_num_threads(num_threads)
         try:
             while step := self._next_step():
+                began = time.monotonic()
                 results = self._compute(step)
                 with self._changed:
-                    news = self.scheduler.commit(step, results, time.monotonic())
+                    now = time.monotonic()
+                    if (
+                        size := sum(len(span.tokens) for span in step.spans)
+                    ) >= _MIN_MEASURED_TOKENS:
+                        self._rates.computed(size, now - began)
+                    news = self.scheduler.commit(step, results, now)
+                    self.copier.start_due()
                 if news:
                     self._loop.call_soon_threadsafe(self._deliver, news)
         finally:
@@ -102,6 +128,7 @@ class TorchEngine:
         with self._changed:
             while not self._closed:
                 step = self.scheduler.plan(time.monotonic())
+                self.copier.start_due()
                 if step.spans:
                     return step
                 self._changed.wait()

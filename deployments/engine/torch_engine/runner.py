@@ -35,9 +35,9 @@ class ModelRunner:
         self.device = resolve_device(device)
         kernel = choose_kernel(self.device, dtype)
         self.dtype = kernel.dtype
-        self._kv_dtype = kernel.activations
+        self.kv_dtype = kernel.activations
         self.kv_bytes_per_token = (
-            2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self._kv_dtype.itemsize
+            2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self.kv_dtype.itemsize
         )
         self._model = Model(arch, Weights(model_dir), kernel)
 
@@ -48,7 +48,7 @@ class ModelRunner:
             head_size=self.architecture.head_size,
             num_blocks=num_blocks,
             block_size=block_size,
-            dtype=self._kv_dtype,
+            dtype=self.kv_dtype,
             device=self.device,
         )
 
@@ -63,4 +63,6 @@ class ModelRunner:
         if not step.spans:
             return []
         sampled = iter(sample(self.logits(step), [span for span in step.spans if span.samples]))
+        if self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
+            torch.cuda.current_stream(self.device).synchronize()
         return [next(sampled) if span.samples else Result() for span in step.spans]

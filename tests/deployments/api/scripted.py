@@ -14,7 +14,7 @@ class ScriptedEngine:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.requests = []
-        self.start = Start(cached_tokens=0, replica="r1", slot=3)
+        self.start = Start({}, replica="r1", slot=3)
         self.started = asyncio.Event()
         self.closed = asyncio.Event()
         self.streams = []  # Kept, so that the garbage collector cannot do the API's closing.

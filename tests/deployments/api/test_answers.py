@@ -48,7 +48,7 @@ async def test_a_stop_token_counts_but_is_not_shown(http, engine, stream):
 @both_modes
 @pytest.mark.parametrize(("slot", "shown"), [(0, "0"), (None, "none")])
 async def test_headers_and_usage_say_where_it_ran(http, engine, path, stream, slot, shown):
-    engine.start = Start(cached_tokens=4, replica="abc", slot=slot)
+    engine.start = Start({"device": 4}, replica="abc", slot=slot)
     headers = (await http.post(path, json=BODIES[path] | {"stream": stream})).headers
     assert (headers["x-warmslot-replica"], headers["x-warmslot-slot"]) == ("abc", shown)
     _, _, usage = await ask(http, path, stream=stream)

@@ -6,6 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from deployments.engine.transfers import Save
 from router.index import ReplicaIndex
 from tests.deployments.engine.toy import ToyReplica, expected_output
 
@@ -18,9 +19,12 @@ class ReplicaMachine(RuleBasedStateMachine):
         max_running=st.integers(1, 5),
         max_batch_tokens=st.integers(1, 12),
         static_batching=st.booleans(),
+        chunk_size=st.sampled_from([4, 8]),
+        ram_chunks=st.sampled_from([0, 2, 20]),
     )
     def start(self, block_size, **options):
         self.replica = ToyReplica(24 // block_size, block_size, **options)
+        self.replica.copies_at_once = False
         self.index = ReplicaIndex("replica")
         self.expected, self.aborted, self.conversations = {}, set(), [[]]
 
@@ -37,7 +41,19 @@ class ReplicaMachine(RuleBasedStateMachine):
     def step(self, steps):
         for _ in range(steps):
             had_work = bool(self.replica.visits)
-            assert bool(self.replica.step().spans) == had_work
+            assert self.replica.step().spans or self.replica.scheduler.transfers.due or not had_work
+
+    @rule()
+    def copy(self):
+        self.replica.copy()
+
+    @rule()
+    def clear(self):
+        self.replica.scheduler.clear()
+        self.replica.copy()
+        self.replica.state.slots.clear()
+        self.replica.store.clear()
+        assert not self.replica.pool.by_hash
 
     @precondition(lambda self: self.replica.visits)
     @rule(data=st.data(), during_step=st.booleans())
@@ -63,9 +79,12 @@ class ReplicaMachine(RuleBasedStateMachine):
         self.index.seq = None
 
     @invariant()
-    def references_are_exactly_the_running_block_tables(self):
+    def references_are_exactly_those_of_running_requests_and_copies(self):
         pool = self.replica.pool
         held = Counter(block for s in self.replica.scheduler.running for block in s.blocks)
+        for due in self.replica.scheduler.transfers.due:
+            is_save = isinstance(due, Save)
+            held.update(due.blocks if is_save else due.blocks[due.plan.start : due.plan.stop])
         assert pool.references == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_in_use == len(held)
         assert pool.num_cached == len(set(pool.by_hash.values()) - set(held))
@@ -75,6 +94,8 @@ class ReplicaMachine(RuleBasedStateMachine):
         state = self.replica.state
         self.index.apply(state.update(self.index.seq, self.replica.scheduler.load(), 0), 0)
         assert self.index.device == set(self.replica.pool.by_hash)
+        assert len(self.index.ram) == len(self.replica.store.ram)
+        assert all(key in self.replica.store.ram for key in self.index.ram)
         assert self.index.slots == state.slots.slots
 
     @invariant()
@@ -84,6 +105,8 @@ class ReplicaMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_tail_outlives_its_head(self):
+        if self.replica.store.ram.capacity:
+            return  # A chunk that is being saved can outlast its head.
         for tokens in self.conversations:
             held = [
                 block in self.replica.pool.by_hash for block in self.replica.hasher.hash(tokens)
@@ -93,7 +116,10 @@ class ReplicaMachine(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "replica"):
             return
+        self.replica.copies_at_once = True
         self.replica.drain()
+        self.replica.copy()
+        assert len(self.replica.store.frames.references) == len(self.replica.store.ram)
         assert self.replica.pool.num_in_use == 0
         assert not any(slot.num_requests for slot in self.replica.state.slots.slots)
         for request_id, answer in self.expected.items():

@@ -1,15 +1,20 @@
 """The real replica bookkeeping around a toy model, whose answer depends on every KV entry."""
 
+from array import array
 from collections import defaultdict
 from itertools import count
 from zlib import crc32
 
 from cache.hashing import BlockHasher
-from cache.pool import BlockPool
+from cache.tiers.copying import restore_chunks, save_chunk
+from cache.tiers.interface import ChunkSpec
+from cache.tiers.store import ChunkStore, TierLimits
 from deployments.engine.interface import Request
 from deployments.engine.scheduler import Limits, Scheduler
-from deployments.engine.state import ReplicaState
+from deployments.engine.state import CacheOptions, ReplicaState
 from deployments.engine.step import Result
+from deployments.engine.transfers import Save
+from deployments.metrics import ReplicaMetrics
 from router.messages import Proposal
 
 _ids = count()
@@ -36,15 +41,36 @@ def make_request(hasher, prompt, max_tokens=1, **fields):
 
 
 class ToyReplica:
+    """A token's KV is the token itself, in four bytes."""
+
     def __init__(
-        self, num_blocks=64, block_size=16, slots=8, similarity=0.5, algorithm="sha256", **limits
+        self,
+        num_blocks=64,
+        block_size=16,
+        slots=8,
+        similarity=0.5,
+        algorithm="sha256",
+        chunk_size=256,
+        ram_similarity=0.5,
+        ram_chunks=0,
+        disk=(),
+        **limits,
     ):
         self.hasher = BlockHasher(block_size, algorithm)
-        self.state = ReplicaState(self.hasher, slots, similarity)
-        self.pool = BlockPool(num_blocks, self.state.log, self.state.leases)
+        options = CacheOptions(chunk_size, slots, similarity, ram_similarity)
+        self.state = state = ReplicaState(self.hasher, options)
+        self.metrics = ReplicaMetrics(state.planner.width)
+        state.log.listeners.append(self.metrics.on_event)
+        self.store = state.tiers = ChunkStore(
+            ChunkSpec(bytes(32), chunk_size, 4),
+            TierLimits(ram_chunks * chunk_size * 4, *disk),
+            *(state.lock, state.log, state.leases, self.metrics),
+        )
         limits = Limits(**{"max_running": 64, "max_batch_tokens": 256} | limits)
-        self.scheduler = Scheduler(self.pool, self.hasher, limits)
+        self.scheduler = Scheduler(num_blocks, state, limits)
+        self.pool = self.scheduler.pool
         self.memory = [[None] * block_size for _ in range(num_blocks)]
+        self.copies_at_once = True
         self.now = 0.0
         self.visits, self.starts, self.outputs = {}, {}, defaultdict(list)
         self.num_computed = 0
@@ -73,7 +99,20 @@ class ToyReplica:
                 self.state.mark_prefilled(self.visits[request_id])
             if delta.finish_reason:
                 self.abort(request_id)
+        if self.copies_at_once:
+            self.copy()
         return step
+
+    def copy(self):
+        """Carry out the transfers that are due."""
+        while transfers := self.scheduler.transfers.take():
+            for transfer in transfers:
+                (self._save if isinstance(transfer, Save) else self._restore)(transfer)
+            if self.store.disk:
+                self.store.disk.flush()
+
+    def metric(self, name, **labels):
+        return self.metrics.registry.get_sample_value(f"warmslot_{name}", labels)
 
     def drain(self):
         for _ in range(10_000):
@@ -84,10 +123,32 @@ class ToyReplica:
 
     def run(self, prompt, max_tokens=1):
         """Serve one request, and return how many of its tokens were cached."""
-        request_id = self.add(prompt, max_tokens)
+        return sum(self.found(prompt, max_tokens).values())
+
+    def found(self, prompt, max_tokens=1, **fields):
+        """Serve one request, and return where its cached tokens came from."""
+        request_id = self.add(prompt, max_tokens, **fields)
         self.drain()
         assert self.outputs[request_id] == expected_output(prompt, max_tokens)
-        return self.starts[request_id].cached_tokens
+        return {source: n for source, n in self.starts[request_id].found.items() if n}
+
+    def _save(self, save):
+        def copy_out(frame):
+            data = array("I", [token for block in save.blocks for token in self.memory[block]])
+            frame[: 4 * len(data)] = data.tobytes()
+            return 4 * len(data)
+
+        save_chunk(self.store, save.chunk, save.until, copy_out)
+        self.scheduler.transfers.end_save(save)
+
+    def _restore(self, restoring):
+        def copy_in(frame, chunk, wanted):
+            tokens, size = frame.cast("I").tolist(), self.hasher.block_size
+            for depth in wanted:
+                self.memory[restoring.blocks[depth]] = tokens[(depth - chunk.start) * size :][:size]
+
+        copies = restore_chunks(self.store, restoring.plan, copy_in, lambda: restoring.is_wanted)
+        self.scheduler.end_restore(restoring, copies, self.now)
 
     def _compute(self, span):
         size = self.hasher.block_size

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.deployments.engine.torch_engine.engines import Engines
+
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -9,3 +11,10 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def engines():
+    engines = Engines()
+    yield engines
+    engines.close()

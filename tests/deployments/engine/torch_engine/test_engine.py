@@ -2,19 +2,15 @@
 
 import asyncio
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 
-from cache.hashing import BlockHasher
 from deployments.engine.interface import EngineError
-from deployments.engine.scheduler import Limits
-from deployments.engine.state import ReplicaState
-from deployments.engine.torch_engine.engine import TorchEngine
 from deployments.engine.torch_engine.runner import ModelRunner
+from tests.deployments.engine.torch_engine.engines import HASHER, answer
 from tests.deployments.engine.toy import make_request
 from tests.reference import TEXTS, greedy
-
-HASHER = BlockHasher(16)
 
 
 @pytest.fixture(scope="module")
@@ -23,22 +19,8 @@ def runner(model_dir):
 
 
 @pytest.fixture
-def start(runner):
-    engines = []
-
-    def start(kv_cache_tokens=1024, max_batch_tokens=256):
-        state = ReplicaState(HASHER, 4, 0.5)
-        engines.append(TorchEngine(runner, state, Limits(8, max_batch_tokens), kv_cache_tokens))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.close()
-
-
-async def answer(engine, prompt, count):
-    deltas = [delta async for delta in engine.generate(make_request(HASHER, prompt, count))]
-    return [token for delta in deltas for token in delta.tokens], deltas[0].start.cached_tokens
+def start(runner, engines):
+    return partial(engines.start, runner)
 
 
 async def test_greedy_output_equals_transformers_cold_and_cached(start):

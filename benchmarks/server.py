@@ -1,5 +1,6 @@
-"""A real `serve run`, and what tests ask it over HTTP."""
+"""A real `serve run`, and what benchmarks and tests ask it over HTTP."""
 
+import logging
 import os
 import signal
 import socket
@@ -7,25 +8,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from tests.resources import MODEL, ROOT
-
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
 SERVE = Path(sys.executable).with_name("serve")
 
 
-def free_port():
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        return int(probe.getsockname()[1])
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition: Callable[[], Any], seconds: float = 60) -> Any:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -34,7 +38,7 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, process, port, log_path):
+    def __init__(self, process: subprocess.Popen[bytes], port: int, log_path: Path) -> None:
         self.process, self.port, self._log_path = process, port, log_path
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
@@ -46,27 +50,27 @@ class Server:
         )
 
     @property
-    def log(self):
+    def log(self) -> str:
         return self._log_path.read_text()
 
-    def is_ready(self):
+    def is_ready(self) -> bool:
         assert self.process.poll() is None, self.log
         with suppress(httpx.TransportError):
             return self.http.get("/health").status_code == 200
         return False
 
-    def complete(self, prompt, max_tokens=1, **fields):
+    def complete(self, prompt: object, max_tokens: int = 1, **fields: object) -> httpx.Response:
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         return self.http.post("/v1/completions", json=body | fields)
 
-    def replicas(self):
+    def replicas(self) -> Any:
         return self.http.get("/replicas").json()["replicas"]
 
-    def samples(self):
+    def samples(self) -> list[Sample]:
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         return [sample for family in families for sample in family.samples]
 
-    def metric(self, name, **labels):
+    def metric(self, name: str, **labels: str) -> float:
         """Sum a metric over all its series that have these labels. There must be some."""
         values = [
             sample.value
@@ -76,28 +80,31 @@ class Server:
         assert values, f"no series {name} {labels}"
         return sum(values)
 
-    def processes(self):
+    def processes(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def stop(self, how=signal.SIGINT):
+    def stop(self, how: signal.Signals = signal.SIGINT) -> None:
         if self.process.poll() is not None:
             return
         children = self.processes()
         self.process.send_signal(how)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(60)
-        for process in [self.process, *children]:
+        for process in children:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        self.process.kill()
         self.process.wait()
 
 
-def cached_tokens(response):
-    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+def cached_tokens(response: httpx.Response) -> int:
+    return int(response.json()["usage"]["prompt_tokens_details"]["cached_tokens"])
 
 
 @contextmanager
-def run_server(command, port, env=None, cwd=ROOT):
+def run_server(
+    command: Sequence[str | Path], port: int, env: dict[str, str] | None = None, cwd: Path = ROOT
+) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, cwd=cwd, env=os.environ | (env or {})
@@ -108,14 +115,16 @@ def run_server(command, port, env=None, cwd=ROOT):
             yield server
         finally:
             server.stop()
-            print(server.log)  # Shown if the test failed.
+            logging.getLogger(__name__).info("%s", server.log)  # pytest shows it on a failure.
 
 
-def local_command(serve=SERVE, **settings):
+def local_command(**settings: object) -> list[str | Path]:
     arguments = [f"{key}={value}" for key, value in ({"model": MODEL} | settings).items()]
-    return [serve, "run", "deployments.local:app", *arguments]
+    return [SERVE, "run", "deployments.local:app", *arguments]
 
 
-def serve_run(env=None, **settings):
+def serve_run(
+    env: dict[str, str] | None = None, **settings: object
+) -> AbstractContextManager[Server]:
     port = free_port()
     return run_server(local_command(port=port, **settings), port, env)

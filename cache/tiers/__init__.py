@@ -1,0 +1,1 @@
+"""KV outside the device: whole chunks in RAM and on disk."""

@@ -1,0 +1,76 @@
+"""Saving and restoring, for any engine that can copy between its blocks and a frame."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from cache.chunks import Chunk, Restore
+from cache.events import Source
+from cache.tiers.frames import Arena
+
+logger = logging.getLogger(__name__)
+
+Copied = tuple[Source, int, float]  # where a chunk came from, the blocks used, the seconds taken
+
+
+class FrameStore(Protocol):
+    """A `ChunkStore`, in this process or in another."""
+
+    arena: Arena
+
+    def begin_save(self, chunk: Chunk) -> int | None: ...
+
+    def end_save(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None: ...
+
+    def begin_load(
+        self, chunk: Chunk, expected: Source, peer: str | None, seconds: float
+    ) -> tuple[int, Source] | None: ...
+
+    def release(self, frame: int) -> None: ...
+
+
+def save_chunk(
+    store: FrameStore, chunk: Chunk, until: float, copy_out: Callable[[memoryview], int]
+) -> None:
+    """`copy_out` fills a frame, and returns how many bytes it wrote."""
+    if (frame := store.begin_save(chunk)) is None:
+        return
+    try:
+        num_bytes = copy_out(store.arena.frame(frame))
+    except Exception:
+        logger.exception("A chunk could not be copied from the device")
+        store.release(frame)
+    else:
+        store.end_save(frame, chunk, num_bytes, until)
+
+
+def restore_chunks(
+    store: FrameStore,
+    restore: Restore,
+    copy_in: Callable[[memoryview, Chunk, range], None],
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> list[Copied]:
+    """Carry out a plan as far as its chunks arrive in time. A failure is a copy of no blocks.
+
+    `copy_in` gets a frame, its chunk, and which blocks of the request to fill from it.
+    """
+    deadline = time.monotonic() + restore.patience
+    copies: list[Copied] = []
+    for chunk, expected in restore.chunks:
+        if not is_wanted():
+            break
+        began = time.monotonic()
+        found = store.begin_load(chunk, expected, restore.peer, deadline - began)
+        if found is None:
+            return [*copies, (expected, 0, time.monotonic() - began)]
+        blocks = range(max(chunk.start, restore.start), min(chunk.stop, restore.stop))
+        try:
+            copy_in(store.arena.frame(found[0]), chunk, blocks)
+        except Exception:
+            logger.exception("A chunk could not be copied to the device")
+            break
+        finally:
+            store.release(found[0])
+        copies.append((found[1], len(blocks), time.monotonic() - began))
+    return copies

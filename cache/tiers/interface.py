@@ -1,0 +1,56 @@
+"""What the rest of a replica knows of its tiers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cache.events import Source, Tier
+from cache.hashing import BlockHash
+
+
+@dataclass(frozen=True)
+class ChunkSpec:
+    """How an engine's chunks look. Only replicas with one fingerprint may exchange them."""
+
+    fingerprint: bytes  # 32 bytes, over everything that changes the KV's bytes
+    chunk_size: int
+    bytes_per_token: int
+
+    @property
+    def num_bytes(self) -> int:
+        return self.chunk_size * self.bytes_per_token
+
+
+class Tiers(Protocol):
+    """The bookkeeping of the tiers. No method waits for I/O."""
+
+    def locate(self, key: BlockHash) -> Tier | None:
+        """Return the quickest tier that holds a chunk."""
+        ...
+
+    def wants(self, key: BlockHash) -> bool:
+        """Say whether some tier lacks a chunk."""
+        ...
+
+    def touch(self, keys: Sequence[BlockHash], until: float) -> None:
+        """Treat a chain as last used at `until`, which may lie ahead."""
+        ...
+
+
+class NoTiers:
+    def locate(self, key: BlockHash) -> Tier | None:
+        return None
+
+    def wants(self, key: BlockHash) -> bool:
+        return False
+
+    def touch(self, keys: Sequence[BlockHash], until: float) -> None:
+        pass
+
+
+class TierObserver(Protocol):
+    def saved(self, tier: Tier, num_tokens: int) -> None: ...
+
+    def dropped(self, tier: Tier) -> None: ...
+
+    def load_failed(self, source: Source) -> None: ...

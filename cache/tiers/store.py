@@ -1,0 +1,197 @@
+"""A replica's RAM and disk tiers, and its way to peers, behind one interface of frames.
+
+An engine copies between its device and a frame, and the store does everything else.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from cache.chunks import Chunk
+from cache.events import EventLog, Source, Tier
+from cache.eviction import Leases
+from cache.hashing import BlockHash
+from cache.tiers.disk import DiskTier
+from cache.tiers.frames import Arena, FramePool
+from cache.tiers.interface import ChunkSpec, TierObserver
+from cache.tiers.ledger import Ledger
+
+Pull = Callable[[str, Chunk, float], bytes | None]  # from a peer, within so many seconds
+
+# Frames beyond the RAM tier's own, for chunks on their way. They bound the write queue.
+_WRITE_FRAMES = 16
+_LOAD_FRAMES = 8
+
+
+@dataclass(frozen=True)
+class TierLimits:
+    ram_bytes: int = 0
+    disk_bytes: int = 0
+    disk_dir: Path = Path()
+
+
+class ChunkStore:
+    """Safe from any thread. `lock` is the one that guards the log and the leases."""
+
+    def __init__(
+        self,
+        spec: ChunkSpec,
+        limits: TierLimits,
+        lock: AbstractContextManager[object],
+        log: EventLog,
+        leases: Leases,
+        observer: TierObserver,
+    ) -> None:
+        self.spec = spec
+        self.pull: Pull = lambda peer, chunk, seconds: None
+        self.ram = Ledger("ram", limits.ram_bytes // spec.num_bytes, log, leases)
+        self.disk = None
+        if limits.disk_bytes:
+            self.disk = DiskTier(limits.disk_dir, limits.disk_bytes, spec, lock, log, observer)
+        num_frames = self.ram.capacity + _WRITE_FRAMES + _LOAD_FRAMES
+        self.arena = Arena.create(num_frames, spec.num_bytes)
+        self.frames = FramePool(num_frames)
+        self._lock, self._leases, self._observer = lock, leases, observer
+        self._ram_frames: dict[BlockHash, int] = {}
+        self._saving: set[int] = set()
+        self._readers = ThreadPoolExecutor(_LOAD_FRAMES, "chunk-read")
+
+    def locate(self, key: BlockHash) -> Tier | None:
+        if key in self.ram:
+            return "ram"
+        return "disk" if self.disk and key in self.disk.keys else None
+
+    def wants(self, key: BlockHash) -> bool:
+        return (self.ram.capacity > 0 and key not in self.ram) or self._disk_lacks(key)
+
+    def touch(self, keys: Sequence[BlockHash], until: float) -> None:
+        with self._lock:
+            self.ram.touch(keys, until)
+            if self.disk:
+                self.disk.touch([(key, self._leased(key, until)) for key in keys])
+
+    def begin_save(self, chunk: Chunk) -> int | None:
+        """Return a frame to copy a chunk into, or None if it is not wanted or there is no room."""
+        with self._lock:
+            takers: dict[Tier, bool] = {
+                "ram": self.ram.takes(chunk),
+                "disk": self._disk_lacks(chunk.key),
+            }
+            if not any(takers.values()):
+                return None
+            frame = self.frames.allocate(reserve=_LOAD_FRAMES)
+            if frame is not None:
+                self._saving.add(frame)
+                return frame
+        for tier in filter(takers.__getitem__, takers):
+            self._observer.dropped(tier)
+        return None
+
+    def end_save(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None:
+        """Enter the bytes that were copied into a frame, and give the frame up."""
+        with self._lock:
+            if frame in self._saving:  # Else the cache was cleared meanwhile.
+                if self.ram.takes(chunk):
+                    self._keep_in_ram(frame, chunk, num_bytes, until)
+                if self.disk and self.disk.lacks(chunk.key):
+                    self.frames.acquire(frame)
+                    payload = self.arena.frame(frame)[:num_bytes]
+                    written = self.disk.write(chunk, payload, self._leased(chunk.key, until))
+                    written.add_done_callback(lambda _: self.release(frame))
+            self.release(frame)
+
+    def begin_load(
+        self, chunk: Chunk, expected: Source, peer: str | None, seconds: float
+    ) -> tuple[int, Source] | None:
+        """Return a frame that holds a chunk, to be released, and where it came from.
+
+        Gives up after `seconds`, and counts that as a failure of the `expected` source.
+        """
+        found = self._find(chunk, peer, seconds)
+        if found is None:
+            self._observer.load_failed(expected)
+        return found
+
+    def read(self, chunk: Chunk, seconds: float = 10) -> bytes | None:
+        """Return a copy of a chunk that a tier holds."""
+        if (found := self._find(chunk, None, seconds)) is None:
+            return None
+        try:
+            return bytes(self.arena.frame(found[0]))
+        finally:
+            self.release(found[0])
+
+    def _find(self, chunk: Chunk, peer: str | None, seconds: float) -> tuple[int, Source] | None:
+        deadline = time.monotonic() + seconds
+        with self._lock:
+            if (frame := self._ram_frames.get(chunk.key)) is not None:
+                self.frames.acquire(frame)
+                return frame, "ram"
+            on_disk = self.locate(chunk.key) == "disk"
+        if self.disk and on_disk:
+            frame = self._fill(partial(self.disk.read, chunk), seconds)
+            return None if frame is None else (frame, "disk")
+        if peer is not None:
+            frame = self._fill(partial(self._pull_into, peer, chunk, deadline), seconds)
+            return None if frame is None else (frame, "peer")
+        return None
+
+    def release(self, frame: int) -> None:
+        with self._lock:
+            self._saving.discard(frame)
+            self.frames.release(frame)
+
+    def clear(self) -> bool:
+        """Empty both tiers, and say whether the folder could be emptied. Waits for the disk."""
+        with self._lock:
+            self._saving.clear()
+            self.ram.clear()
+            while self._ram_frames:
+                self.frames.release(self._ram_frames.popitem()[1])
+        return self.disk.clear().result() if self.disk else True
+
+    def close(self) -> None:
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        if self.disk:
+            self.disk.close()
+
+    def _disk_lacks(self, key: BlockHash) -> bool:
+        return self.disk is not None and self.disk.lacks(key)
+
+    def _leased(self, key: BlockHash, until: float) -> float:
+        return max(until, self._leases.ends.get(key, until))
+
+    def _keep_in_ram(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None:
+        self.frames.acquire(frame)
+        self._ram_frames[chunk.key] = frame
+        evicted = self.ram.add(chunk, until)
+        if evicted is not None:
+            self.frames.release(self._ram_frames.pop(evicted))
+        if evicted != chunk.key:
+            self._observer.saved("ram", num_bytes // self.spec.bytes_per_token)
+
+    def _fill(self, read: Callable[[memoryview], bool], seconds: float) -> int | None:
+        """Read into a new frame. A read that is late keeps its frame until it does end."""
+        with self._lock:
+            frame = self.frames.allocate() if seconds > 0 else None
+        if frame is None:
+            return None
+        reading: Future[bool] = self._readers.submit(read, self.arena.frame(frame))
+        try:
+            if reading.result(seconds):
+                return frame
+        except TimeoutError:
+            pass
+        reading.add_done_callback(lambda _: self.release(frame))
+        return None
+
+    def _pull_into(self, peer: str, chunk: Chunk, deadline: float, payload: memoryview) -> bool:
+        data = self.pull(peer, chunk, deadline - time.monotonic())
+        if data is None or len(data) != len(payload):
+            return False
+        payload[:] = data
+        return True

@@ -1,0 +1,34 @@
+"""Copies between a device and the tiers' shared memory, beside the device's own work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from cache.tiers.frames import Arena
+
+
+def pin(arena: Arena, device: torch.device) -> None:
+    """Let a GPU reach the arena directly. If the system refuses, copies are only slower."""
+    if device.type == "cuda":
+        memory = torch.frombuffer(arena.memory, dtype=torch.uint8)
+        torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.numel(), 0)
+
+
+@contextmanager
+def side_stream(device: torch.device, after: "torch.cuda.Event | None") -> Iterator[None]:
+    """Run the enclosed copies once `after` has passed, and return when they have ended."""
+    if device.type != "cuda":
+        yield
+        return
+    stream = torch.cuda.Stream(device)
+    if after is not None:
+        stream.wait_event(after)
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
+
+
+def mark(device: torch.device) -> "torch.cuda.Event | None":
+    """Return an event that passes when the work launched so far has ended."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None

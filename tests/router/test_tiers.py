@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import pytest
+
+from cache.chunks import Peer
+from cache.rates import Rates
+from router.policy import Prompt
+from tests.deployments.engine.toy import letters
+from tests.router.cluster import ToyCluster
+
+CHAT = letters("ABCD", 256)
+
+
+def decide(cluster, rates, busy=None):
+    for index in cluster.router.replicas.values():
+        index.rates = rates
+        index.load = replace(index.load, queued_tokens=1000 * (index.id == busy))
+    hashes = cluster.replicas["0"].hasher.hash(CHAT)
+    return cluster.router.decide(Prompt("next", hashes, len(CHAT) + 1), cluster.now)
+
+
+def test_a_prefix_in_ram_draws_its_conversation():
+    cluster = ToyCluster(ram_chunks=8)
+    home, _, _ = cluster.run(CHAT)
+    cluster.replicas[home].pool.evict(100)
+    cluster.deliver_events()
+    decision = decide(cluster, Rates(1e-3, ram=1e-5, peer=1e-4))
+    assert (decision.chosen.replica.id, decision.peer) == (home, None)
+    assert (decision.chosen.match.confirmed, decision.chosen.match.with_ram) == (0, 64)
+
+
+@pytest.mark.parametrize(("peer_seconds", "moves"), [(1e-4, True), (2e-3, False)])
+def test_load_sends_a_conversation_away_only_if_pulling_is_quick(peer_seconds, moves):
+    cluster = ToyCluster()
+    home, _, _ = cluster.run(CHAT)
+    decision = decide(cluster, Rates(1e-3, peer=peer_seconds), busy=home)
+    assert (decision.chosen.replica.id != home) == moves
+    assert decision.peer == (Peer(home, 64) if moves else None)
+
+
+def test_a_much_slower_replica_is_avoided():
+    cluster = ToyCluster(3)
+    for name, seconds in zip("012", (5e-3, 1e-3, 1e-3), strict=True):
+        cluster.router.replicas[name].rates = Rates(seconds)
+    assert "0" not in {cluster.send([token] * 1000)[0] for token in range(4)}
