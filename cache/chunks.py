@@ -65,6 +65,9 @@ class ChunkPlanner:
     def keys(self, hashes: Sequence[BlockHash]) -> Sequence[BlockHash]:
         return hashes[self.width - 1 :: self.width]
 
+    def completes_chunk(self, num_saved: int, num_computed: int) -> bool:
+        return bool(unsaved_ranges(num_saved, num_computed, self.chunk_size))
+
     def saves(self, hashes: Sequence[BlockHash], num_saved: int, num_computed: int) -> list[Chunk]:
         ranges = unsaved_ranges(num_saved, num_computed, self.chunk_size)
         size = self.block_size

@@ -42,7 +42,7 @@ def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIR
         return {
             "replicas": [
                 fleet.descriptions[replica_id]
-                | asdict(load)
+                | {name: value for name, value in asdict(load).items() if name != "exports"}
                 | {"indexed_blocks": len(fleet.router.replicas[replica_id].device)}
                 for replica_id, load in loads.items()
                 if replica_id in fleet.descriptions

@@ -9,7 +9,7 @@ from ray.serve import Application
 
 from deployments.api.served_model import ServedModel
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
-from deployments.engines import check_model
+from deployments.engines import check_engine, choose_engine
 from deployments.ingress import Ingress
 from deployments.model_files import fetch_model
 from deployments.replica import Replica
@@ -25,18 +25,19 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def resolve(settings: Settings) -> Settings:
-    """Check the model without its weights, and settle the device and the number of replicas."""
+    """Settle the device, the engine and the replicas, and check the model without its weights."""
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    device = "cuda" if gpus or settings.device == "cuda" else "cpu"
+    replicas = settings.replicas or (max(1, gpus // settings.num_workers) if gpus else 2)
+    settings = settings.model_copy(update={"device": device, "replicas": replicas})
+    settings = settings.model_copy(update={"engine": choose_engine(settings)})
     model_dir = fetch_model(settings, weights=False)
     try:
-        check_model(settings, model_dir)
+        check_engine(settings, model_dir)
         ServedModel.load(model_dir, settings.public_name, 2, settings.hasher)
     except ValueError as error:
         raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
-    gpus = 0 if settings.device == "cpu" else count_gpus()
-    device = "cuda" if gpus or settings.device == "cuda" else "cpu"
-    return settings.model_copy(
-        update={"device": device, "replicas": settings.replicas or gpus or 2}
-    )
+    return settings
 
 
 def count_gpus() -> int:
@@ -51,7 +52,7 @@ def bind(settings: Settings) -> Application:
         "graceful_shutdown_wait_loop_s": 0.2,
         # On one machine a failed start will fail again, and someone is waiting to hear why.
         "max_constructor_retry_count": 1 if isinstance(settings, LocalSettings) else 20,
-        "logging_config": {"enable_access_log": False},
+        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }
     replica = serve.deployment(
         Replica,
@@ -59,7 +60,7 @@ def bind(settings: Settings) -> Application:
         request_router_config={"request_router_class": "router.request_router.PinnedRouter"},
         ray_actor_options={
             "num_cpus": settings.threads or 0,
-            "num_gpus": int(settings.device == "cuda"),
+            "num_gpus": settings.num_workers if settings.device == "cuda" else 0,
             "runtime_env": _RUNTIME_ENV,
         },
         **common,

@@ -1,5 +1,7 @@
 """The settings: one flat model, the same for `key=value` and YAML `args`."""
 
+import json
+import math
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -27,6 +29,13 @@ Size = Annotated[ByteSize, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 
 
+_PARALLEL_SIZES = (
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "prefill_context_parallel_size",
+)
+
+
 class StartupError(Exception):
     """The server cannot start, for a reason that the message puts in the user's terms."""
 
@@ -39,6 +48,8 @@ class Settings(BaseModel):
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     revision: Name | None = None
     served_model_name: Name | None = None
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    engine_args: dict[str, Any] = {}
     replicas: Count | None = None
     threads: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -75,13 +86,31 @@ class Settings(BaseModel):
         return BlockHasher(self.block_size, self.prefix_hash)
 
     @property
+    def num_workers(self) -> int:
+        """The GPUs that one replica takes."""
+        return int(math.prod(self.engine_args.get(name, 1) for name in _PARALLEL_SIZES))
+
+    @property
     def public_name(self) -> str:
         return self.served_model_name or self.model
 
-    @field_validator("device", "dtype", "prefix_hash", "batching", mode="before")
+    @field_validator("engine", "device", "dtype", "prefix_hash", "batching", mode="before")
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("engine_args", mode="before")
+    @classmethod
+    def _read_engine_args(cls, value: object) -> object:
+        """Take JSON from a command line, and vLLM's names with dashes as well."""
+        value = json.loads(value) if isinstance(value, str) else value or {}
+        if not isinstance(value, dict):
+            return value
+        arguments = {str(key).lstrip("-").replace("-", "_"): item for key, item in value.items()}
+        for name in _PARALLEL_SIZES:
+            if not isinstance(size := arguments.get(name, 1), int) or size < 1:
+                raise ValueError(f"{name} must be a whole number from 1")
+        return arguments
 
     @field_validator("block_size")
     @classmethod

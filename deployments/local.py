@@ -48,11 +48,9 @@ def _check_port(host: str, port: int) -> None:
 def _prepare(local: LocalSettings) -> Settings:
     """Check all that can be checked without Ray, and download the model once for all replicas."""
     settings = resolve(local)
-    if settings.device == "cuda" and (settings.replicas or 1) > count_gpus():
-        raise StartupError(
-            f"device=cuda needs a GPU for each of {settings.replicas} replicas, "
-            f"and there are {count_gpus()}"
-        )
+    needed = (settings.replicas or 1) * settings.num_workers
+    if settings.device == "cuda" and needed > count_gpus():
+        raise StartupError(f"device=cuda needs {needed} GPUs, and there are {count_gpus()}")
     folder = fetch_model(settings, weights=True)
     try:
         weight_files(folder)
@@ -64,7 +62,7 @@ def _prepare(local: LocalSettings) -> Settings:
 
 
 def _serve(settings: Settings, host: str, port: int) -> None:
-    print(f"Starting {settings.replicas} replicas of {settings.public_name} ...", flush=True)
+    print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
     with private_ray((settings.replicas or 1) * settings.threads if settings.threads else None):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         quiet = {"log_level": "WARNING", "enable_access_log": False}
@@ -107,7 +105,8 @@ def _banner(settings: Settings, host: str, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
     return (
-        f"\nwarmslot is ready at {url}/v1 ({settings.replicas} replicas on {settings.device}). "
-        f"Try:\n\n  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"\nwarmslot is ready at {url}/v1 with engine={settings.engine} "
+        f"device={settings.device} replicas={settings.replicas}. Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}\n"
     )

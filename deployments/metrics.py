@@ -125,6 +125,7 @@ class ReplicaMetrics(_Metrics):
         held.add_metric(["ram"], len(store.ram) * store.spec.num_bytes)
         held.add_metric(["disk"], store.disk.folder.num_bytes if store.disk else 0)
         yield held
+        yield from self._engine.own_metrics()
         yield GaugeMetricFamily("warmslot_requests_running", "In the batch.", load.num_running)
         yield GaugeMetricFamily("warmslot_requests_waiting", "In the queue.", load.num_waiting)
         yield CounterMetricFamily(

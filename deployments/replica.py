@@ -15,7 +15,7 @@ from ray import serve
 from cache.chunks import Chunk
 from cache.events import Event, Removed, Stored
 from deployments.config import Settings
-from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
+from deployments.engine.interface import Delta, EngineError, Request, UnavailableError, fit
 from deployments.engine.state import ReplicaState
 from deployments.engines import start_engine
 from deployments.machine import identify_folder
@@ -51,7 +51,7 @@ class Replica:
         self, request: Request, proposal: Proposal, *, replica_id: str
     ) -> AsyncGenerator[Delta, None]:
         self._confirm(replica_id)
-        request = replace(request, peer=proposal.peer)
+        request = replace(fit(request, self._engine.max_context), peer=proposal.peer)
         visit = self._state.accept(request, proposal, time.monotonic())
         self._metrics.on_accept(visit)
         output: list[int] = []
@@ -84,6 +84,7 @@ class Replica:
         limit = self._engine.max_context
         return {
             "id": self._id,
+            "engine": self._settings.engine,
             "node": socket.gethostname(),
             "pid": os.getpid(),
             "max_context": min(limit, self._settings.max_context or limit),

@@ -19,7 +19,7 @@ class Fork:
 class Ancestry:
     num_seen: int  # leading blocks that an earlier prompt had too
     forks: list[Fork]  # from the start of the prompt on
-    is_return: bool  # it goes on where an earlier prompt ended
+    num_ended_here: int  # earlier prompts that end with the last block seen
 
     @property
     def num_common(self) -> int:
@@ -29,7 +29,8 @@ class Ancestry:
 @dataclass
 class _Generation:
     blocks: set[BlockHash] = field(default_factory=set)
-    tips: set[BlockHash] = field(default_factory=set)  # ends of prompts that nothing extends yet
+    # How many prompts end at a block that none goes beyond.
+    tips: dict[BlockHash, int] = field(default_factory=dict)
 
 
 class History:
@@ -45,23 +46,25 @@ class History:
         seen = prompt[:num_seen]
         depths = compress(count(1), map(self._branches.__contains__, seen))
         forks = [Fork(depth, self._branches[prompt[depth - 1]]) for depth in depths]
-        is_return = num_seen > 0 and (seen[-1] in self._new.tips or seen[-1] in self._old.tips)
-        return Ancestry(num_seen, forks, is_return)
+        last = seen[-1] if seen else b""
+        return Ancestry(num_seen, forks, self._new.tips.get(last) or self._old.tips.get(last, 0))
 
     def record(self, prompt: Sequence[BlockHash], ancestry: Ancestry) -> None:
         if ancestry.num_seen < len(prompt):
             if ancestry.num_seen:
-                self._branch_from(prompt[ancestry.num_seen - 1], ancestry.is_return)
-            self._new.tips.add(prompt[-1])
+                self._branch_from(prompt[ancestry.num_seen - 1], ancestry.num_ended_here)
+            self._new.tips[prompt[-1]] = 1
+        elif ancestry.num_ended_here:
+            self._new.tips[prompt[-1]] = ancestry.num_ended_here + 1
         self._new.blocks.update(prompt[count_held(prompt, self._new.blocks) :])
         if len(self._new.blocks) > self._horizon:
             self._new, self._old = _Generation(), self._new
             kept = self._old.blocks
             self._branches = {block: n for block, n in self._branches.items() if block in kept}
 
-    def _branch_from(self, block: BlockHash, is_tip: bool) -> None:
-        if is_tip:
-            self._new.tips.discard(block)
-            self._old.tips.discard(block)
+    def _branch_from(self, block: BlockHash, num_ended_here: int) -> None:
+        if num_ended_here:
+            self._new.tips.pop(block, None)
+            self._old.tips.pop(block, None)
         else:
             self._branches[block] = self._branches.get(block, 1) + 1

@@ -57,6 +57,12 @@ class ReplicaIndex:
         held = on_disk * width if on_disk > expected // width else confirmed
         return Match(confirmed, expected, max(expected, in_ram * width), max(expected, held), held)
 
+    def count_pullable(self, match: Match, keys: Sequence[BlockHash], width: int) -> int:
+        """Count the leading blocks that it can send to a peer."""
+        if self.load.exports:
+            return match.held // width * width
+        return count_held(keys, self.disk, count_held(keys, self.ram)) * width
+
     def promise(self, request_id: str, blocks: Sequence[BlockHash], num_tokens: int) -> None:
         """Count a routed request's blocks and work straight away, before any event."""
         self._promises[request_id] = blocks

@@ -16,6 +16,7 @@ class Load:
     free_blocks: int = 0
     cached_blocks: int = 0
     used_blocks: int = 0
+    exports: bool = True  # it can answer a pull from its device, and not only from its tiers
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from statistics import median
 from cache.chunks import ChunkPlanner
 from cache.hashing import BlockHash
 from cache.rates import UNMEASURED_COMPUTE
-from router.history import Ancestry
+from router.history import Ancestry, Fork
 from router.index import Match, ReplicaIndex
 
 # Computing a token delays this request and also those that queue behind it.
@@ -38,6 +38,9 @@ class Pricing:
     ) -> None:
         self._prompt, self._ancestry, self._num_pullable = prompt, ancestry, num_pullable
         self._block_size = planner.block_size
+        self._forks = list(ancestry.forks)
+        if ancestry.num_seen == len(prompt.hashes):  # Prompts can also part within a last block.
+            self._forks.append(Fork(ancestry.num_seen, ancestry.num_ended_here))
         measured = [replica.rates.prefill for replica in replicas if replica.rates.prefill]
         self._typical = median(measured) if measured else UNMEASURED_COMPUTE
 
@@ -70,7 +73,7 @@ class Pricing:
     def _tokens_from(self, start: int) -> float:
         """Count the tokens from a block on, a popular prefix divided among those who share it."""
         total, end, sharers = 0.0, self._prompt.num_tokens, 1
-        for fork in reversed(self._ancestry.forks):
+        for fork in reversed(self._forks):
             if fork.num_blocks <= start:
                 break
             total += (end - fork.num_blocks * self._block_size) / sharers

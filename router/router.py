@@ -43,13 +43,12 @@ class Router:
         keys, width = self._planner.keys(prompt.hashes), self._planner.width
         replicas = list(self.replicas.values())
         matches = [(replica, replica.match(prompt.hashes, keys, width)) for replica in replicas]
-        holder, longest = max(matches, key=lambda pair: pair[1].held)
-        num_pullable = longest.held // width * width
+        num_pullable, holder = max((r.count_pullable(m, keys, width), r.id) for r, m in matches)
         pricing = Pricing(prompt, ancestry, replicas, num_pullable, self._planner)
         candidates = [Candidate(r, match, pricing.cost(r, match, now)) for r, match in matches]
         # Among equals, take the longest match, and then fill the emptiest cache.
         chosen = min(candidates, key=lambda c: (c.cost, -c.match.expected, len(c.replica.device)))
-        peer = Peer(holder.id, num_pullable) if num_pullable > chosen.match.with_disk else None
+        peer = Peer(holder, num_pullable) if num_pullable > chosen.match.with_disk else None
         slots, replica_now = chosen.replica.slots, now + chosen.replica.clock_offset
         slot = self._chooser.choose(slots, prompt.hashes, ancestry.num_common, replica_now)
         return Decision(prompt, ancestry, chosen, slot, peer)

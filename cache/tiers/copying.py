@@ -40,9 +40,8 @@ def save_chunk(
         num_bytes = copy_out(store.arena.frame(frame))
     except Exception:
         logger.exception("A chunk could not be copied from the device")
-        store.release(frame)
-    else:
-        store.end_save(frame, chunk, num_bytes, until)
+        num_bytes = 0
+    store.end_save(frame, chunk, num_bytes, until)
 
 
 def restore_chunks(

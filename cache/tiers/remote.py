@@ -1,24 +1,15 @@
 """Calls to an object in another process of this machine, with the arena shared between the two."""
 
-import secrets
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 from cache.tiers.frames import Arena
-
-
-@dataclass(frozen=True)
-class Address:
-    path: str
-    secret: str
 
 
 class Host:
@@ -27,10 +18,8 @@ class Host:
     def __init__(self, target: Any) -> None:
         self._target = target
         self._folder = tempfile.TemporaryDirectory(prefix="warmslot-")
-        self.address = Address(f"{self._folder.name}/tiers", secrets.token_hex())
-        self._listener = Listener(
-            self.address.path, backlog=64, authkey=self.address.secret.encode()
-        )
+        self.address = f"{self._folder.name}/tiers"
+        self._listener = Listener(self.address, backlog=64)
         threading.Thread(target=self._accept, name="tier-host", daemon=True).start()
 
     def close(self) -> None:
@@ -40,7 +29,7 @@ class Host:
     def _accept(self) -> None:
         with suppress(OSError):  # It was closed.
             while True:
-                with suppress(AuthenticationError, EOFError, ConnectionError):
+                with suppress(ConnectionError):
                     connection = self._listener.accept()
                     threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
@@ -63,7 +52,7 @@ class Host:
 class Remote:
     """Stands in for a host's target. Each thread has its own connection, and waits for no other."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: str) -> None:
         self._address = address
         self._local = threading.local()
         self._arena: Arena | None = None
@@ -90,8 +79,6 @@ class Remote:
 
     def _connection(self) -> Connection:
         if not hasattr(self._local, "connection"):
-            self._local.connection = Client(
-                self._address.path, authkey=self._address.secret.encode()
-            )
+            self._local.connection = Client(self._address)
         connection: Connection = self._local.connection
         return connection

@@ -94,7 +94,7 @@ class ChunkStore:
     def end_save(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None:
         """Enter the bytes that were copied into a frame, and give the frame up."""
         with self._lock:
-            if frame in self._saving:  # Else the cache was cleared meanwhile.
+            if num_bytes and frame in self._saving:  # Else it failed, or the cache was cleared.
                 if self.ram.takes(chunk):
                     self._keep_in_ram(frame, chunk, num_bytes, until)
                 if self.disk and self.disk.lacks(chunk.key):

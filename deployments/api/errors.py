@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from deployments.engine.interface import EngineError, UnavailableError
+from deployments.engine.interface import EngineError, InvalidRequestError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ def explain(error: Exception, request_id: str) -> ApiError:
     """Turn any failure into what the client is told, and log those that are the server's fault."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, InvalidRequestError):
+        return ApiError(str(error))
     if isinstance(error, UnavailableError):
         return ApiError(str(error) or "No replica is available.", status=503, code="unavailable")
     logger.error("Request %s failed", request_id, exc_info=error)

@@ -1,8 +1,10 @@
 """What passes between the API and an engine: token ids, never text."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
+
+from prometheus_client.core import Metric
 
 from cache.chunks import Chunk, Peer
 from cache.events import Source
@@ -14,11 +16,15 @@ FinishReason = Literal["stop", "length"]
 
 
 class EngineError(Exception):
-    """An engine could not finish a request that was valid."""
+    """An engine could not finish a request."""
 
 
 class UnavailableError(EngineError):
     """No replica can take the request now."""
+
+
+class InvalidRequestError(EngineError):
+    """The engine refuses this request, for a reason that the ingress could not know."""
 
 
 class UnsupportedModelError(ValueError):
@@ -41,6 +47,14 @@ class Request:
     sampling: Sampling = Sampling()
     stop_tokens: frozenset[int] = frozenset()
     peer: Peer | None = None  # where to pull what the replica lacks
+
+
+def fit(request: Request, max_context: int) -> Request:
+    """Cut the answer short on a replica that has less room than the ingress assumed."""
+    room = max_context - len(request.prompt)
+    if room < 1:
+        raise InvalidRequestError(f"This replica's maximum context length is {max_context} tokens.")
+    return replace(request, max_tokens=min(request.max_tokens, room))
 
 
 @dataclass(slots=True)
@@ -85,6 +99,10 @@ class LocalEngine(Engine, Protocol):
     def num_preemptions(self) -> int: ...
 
     def load(self) -> Load: ...
+
+    def own_metrics(self) -> list[Metric]:
+        """Return the metrics that the engine keeps under its own names."""
+        ...
 
     async def export(self, chunk: Chunk) -> bytes | None:
         """Return a chunk straight from the device, if the engine can."""

@@ -70,9 +70,12 @@ class Scheduler:
             if not budget and not (static and admitting):
                 break
             if not sequence.blocks:
-                if not admitting or self._awaits_sibling(sequence):
+                if not (admitting or (static and sequence.awaited_sibling)):
                     continue
-                admitting = self._admit(sequence, now)  # Nobody overtakes one that does not fit.
+                if self._count_coming(sequence, self._prefilling()):
+                    sequence.awaited_sibling = True  # It still belongs to this static batch.
+                    continue
+                admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
             if sequence.blocks and budget and not sequence.is_restoring:
                 step.spans.append(self._span(sequence, budget))
                 budget -= len(step.spans[-1].tokens)
@@ -118,10 +121,10 @@ class Scheduler:
         queued = sum(
             s.num_pending for s in self.running if s.num_pending > 1 and not s.is_restoring
         )
+        prefilling = self._prefilling()
         for sequence in self.waiting:
-            cached = count_held(sequence.hashes, self.pool.by_hash)
-            for other in self.running:
-                cached = max(cached, self._count_coming(sequence, other))
+            coming = self._count_coming(sequence, prefilling)
+            cached = count_held(sequence.hashes, self.pool.by_hash, coming)
             queued += len(sequence.tokens) - cached * self._block_size
         pool = self.pool
         blocks = pool.num_free, pool.num_cached, pool.num_in_use
@@ -149,20 +152,25 @@ class Scheduler:
         self.pool.release(sequence.blocks, now)
         sequence.blocks, sequence.num_computed = [], 0
         sequence.is_restoring, sequence.is_caching = False, True
+        sequence.awaited_sibling = False
 
     def _num_reusable(self, sequence: Sequence) -> int:
         """Count the blocks that may come from a cache. The last token is run for its logits."""
         return (len(sequence.tokens) - 1) // self._block_size
 
-    def _count_coming(self, sequence: Sequence, other: Sequence) -> int:
-        """Count the blocks of `sequence` that will be cached once `other` has run its prompt."""
-        if other.num_computed // self._block_size >= len(other.hashes) or not other.is_caching:
-            return 0
-        shared = min(count_shared(sequence.hashes, other.hashes), self._num_reusable(sequence))
-        return shared if shared > other.num_computed // self._block_size else 0
+    def _prefilling(self) -> list[Sequence]:
+        """Return the running sequences that have whole blocks still to cache."""
+        size = self._block_size
+        return [s for s in self.running if s.is_caching and s.num_computed // size < len(s.hashes)]
 
-    def _awaits_sibling(self, sequence: Sequence) -> bool:
-        return any(self._count_coming(sequence, other) for other in self.running)
+    def _count_coming(self, sequence: Sequence, prefilling: list[Sequence]) -> int:
+        """Count the blocks of `sequence` that will be cached once others have run their prompts."""
+        coming, limit = 0, self._num_reusable(sequence)
+        for other in prefilling:
+            shared = min(count_shared(sequence.hashes, other.hashes), limit)
+            if shared > other.num_computed // self._block_size:
+                coming = max(coming, shared)
+        return coming
 
     def _admit(self, sequence: Sequence, now: float) -> bool:
         """Reserve blocks for the whole prompt, so that only a growing output forces preemption."""

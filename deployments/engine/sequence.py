@@ -16,6 +16,7 @@ class Sequence:
     # Tokens with committed KV. This one counter governs hashing, events and saves.
     num_computed: int = 0
     num_saved: int = 0  # tokens whose whole chunks have been offered to the tiers
+    awaited_sibling: bool = False
     is_restoring: bool = False
     is_caching: bool = True  # until the cache is cleared under it
     start: Start | None = None  # set once, before anything is computed

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator
 
 import torch
+from prometheus_client.core import Metric
 
 from cache.chunks import Chunk
 from cache.tiers.store import ChunkStore
@@ -81,6 +82,9 @@ class TorchEngine:
     def load(self) -> Load:
         with self._changed:
             return self.scheduler.load()
+
+    def own_metrics(self) -> list[Metric]:
+        return []
 
     async def export(self, chunk: Chunk) -> bytes | None:
         return await asyncio.to_thread(self.copier.export, chunk)

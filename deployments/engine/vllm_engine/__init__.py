@@ -1,0 +1,1 @@
+"""vLLM behind our `Engine` interface."""

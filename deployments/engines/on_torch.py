@@ -1,0 +1,58 @@
+"""From the settings to a torch engine."""
+
+from pathlib import Path
+
+import torch
+
+from cache.tiers.interface import ChunkSpec, TierObserver
+from deployments.config import Settings, StartupError
+from deployments.engine.interface import LocalEngine
+from deployments.engine.scheduler import Limits
+from deployments.engine.state import ReplicaState
+from deployments.engine.torch_engine.architecture import read_architecture
+from deployments.engine.torch_engine.engine import TorchEngine
+from deployments.engine.torch_engine.runner import ModelRunner
+from deployments.engines.sizing import count_threads, cpu_kv_bytes, open_store
+from deployments.fingerprint import fingerprint
+
+# A larger step is hardly faster, and makes every stream in it wait longer for its next token.
+_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+def check(settings: Settings, model_dir: Path) -> None:
+    if settings.engine_args:
+        raise StartupError("engine_args are vLLM's, and the engine is torch: set engine=vllm")
+    limit = read_architecture(model_dir).max_context
+    if (settings.max_context or 0) > limit:
+        raise StartupError(f"max_context is above the model's limit of {limit} tokens")
+
+
+def start(
+    settings: Settings, model_dir: Path, state: ReplicaState, observer: TierObserver
+) -> LocalEngine:
+    threads = count_threads(settings)
+    torch.set_num_threads(threads)
+    runner = ModelRunner(model_dir, settings.device, settings.dtype)
+    tokens = settings.kv_cache_tokens or _kv_bytes(settings, runner) // runner.kv_bytes_per_token
+    if tokens < (settings.max_context or settings.block_size):
+        raise StartupError(f"free memory holds KV for only {tokens} tokens: lower max_context")
+    batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[runner.device.type]
+    limits = Limits(settings.max_running, batch_tokens, settings.batching == "static")
+    digest = fingerprint(
+        model_dir,
+        engine="torch",
+        dtype=runner.dtype,
+        kv_dtype=runner.kv_dtype,
+        block_size=settings.block_size,
+        chunk_size=settings.chunk_size,
+    )
+    spec = ChunkSpec(digest, settings.chunk_size, runner.kv_bytes_per_token)
+    store = open_store(settings, state, observer, spec)
+    return TorchEngine(runner, state, store, limits, tokens, threads)
+
+
+def _kv_bytes(settings: Settings, runner: ModelRunner) -> int:
+    if runner.device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(0.8 * torch.cuda.mem_get_info(runner.device)[0])
+    return cpu_kv_bytes(settings)
