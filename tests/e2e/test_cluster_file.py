@@ -1,0 +1,53 @@
+"""gpu.yaml, with only model, device, sizes and port changed, serves through `serve run FILE`."""
+
+import pytest
+import yaml
+from huggingface_hub.constants import HF_HOME
+
+from benchmarks.server import SERVE, cached_tokens, free_port, run_server, wait_until
+from deployments.private_ray import _ENVIRONMENT
+from tests.resources import MODEL, ROOT
+
+pytestmark = pytest.mark.vllm
+
+SMALL = {
+    "model": MODEL,
+    "device": "cpu",
+    "dtype": "float32",
+    "replicas": 1,
+    "kv_cache_tokens": 2048,
+    "max_context": 1024,
+    "ram_cache": "64MiB",
+    "disk_cache": "64MiB",
+}
+
+
+def private_environment(home):
+    """Do for the Ray that `serve run FILE` starts what `private_ray` does for its own."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return _ENVIRONMENT | {
+        "RAY_ADDRESS": "local",  # Never join a Ray that is already running.
+        "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",  # That is the file's job.
+        "HOME": str(home),
+        "XDG_CACHE_HOME": str(home / "cache"),
+        "HF_HOME": HF_HOME,
+    }
+
+
+def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path):
+    config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
+    config["applications"][0]["args"] |= SMALL
+    port = config["http_options"]["port"] = free_port()
+    file = tmp_path / "small.yaml"
+    file.write_text(yaml.safe_dump(config))
+    with run_server([SERVE, "run", file], port, private_environment(tmp_path)) as server:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.openai.chat.completions.create(
+            model=MODEL, messages=messages, max_tokens=12, temperature=0
+        )
+        assert "Paris" in reply.choices[0].message.content
+        assert any(sample.name.startswith("vllm:") for sample in server.samples())
+
+        prompt = list(range(1000, 1300))  # One chunk, and 18 whole blocks.
+        assert [cached_tokens(server.complete(prompt)) for _ in range(2)] == [0, 288]
+        assert wait_until(lambda: list((tmp_path / "cache/warmslot").rglob("*.wskv")))
