@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.resources import MODEL
 
+torch.set_num_threads(1)  # More only spin when servers share the cores.
+
 TEXTS = [
     "The lighthouse keeper climbed the stairs every evening, counted the ships in the bay, wrote "
     "their names in a green book, and then, before he lit the lamp, he",

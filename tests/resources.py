@@ -19,3 +19,6 @@ def public_data(name):
     if not path.exists():
         unavailable(f"{name} is missing: point WARMSLOT_TEST_DATA at the public data")
     return path
+
+
+BOTH_ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]

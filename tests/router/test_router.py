@@ -73,3 +73,9 @@ def test_a_gap_in_the_events_is_mended_by_a_snapshot():
         replica.state.log.emit(Removed("device", []))
     cluster.deliver_events()
     assert cluster.router.replicas["0"].device == set(replica.hasher.hash(letters("AB")))
+
+
+def test_a_burst_spreads_even_if_its_questions_fill_no_block():
+    cluster = ToyCluster()
+    counts = Counter(cluster.send(SYSTEM + own(n, 8), 32)[0] for n in range(40))
+    assert min(counts["0"], counts["1"]) >= 16

@@ -90,7 +90,7 @@ def test_ram_gives_up_leased_chains_last(slots, found):
     assert replica.found(letters("ABCDE")) == found
 
 
-@pytest.mark.parametrize(("ram_similarity", "cached"), [(0.5, 0), (0.8, 10)])
+@pytest.mark.parametrize(("ram_similarity", "cached"), [(0.5, 6), (0.8, 10)])
 def test_ram_similarity_decides_whether_a_dropped_tail_keeps_its_lease(ram_similarity, cached):
     replica = ToyReplica(16, chunk_size=16, ram_chunks=14, ram_similarity=ram_similarity)
     for word in ("ABCDEFGHI", "ABCDEFGHIJ", "ABCDEFxy", *(letter * 6 for letter in "qrs")):

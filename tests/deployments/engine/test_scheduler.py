@@ -1,7 +1,7 @@
 import pytest
 
-from deployments.engine.interface import EngineError
-from tests.deployments.engine.toy import ToyReplica, expected_output, letters
+from deployments.engine.interface import EngineError, InvalidRequestError, fit
+from tests.deployments.engine.toy import ToyReplica, expected_output, letters, make_request
 
 
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (32, 16), (33, 32)])
@@ -107,3 +107,17 @@ def test_a_stop_token_ends_the_answer():
     request_id = replica.add([1], 30, stop_tokens=frozenset({answer[5]}))
     replica.drain()
     assert replica.outputs[request_id] == answer[: answer.index(answer[5]) + 1]
+
+
+def test_siblings_share_a_static_batch():
+    replica = ToyReplica(static_batching=True)
+    for tail in "abc":
+        replica.add(letters("PP" + tail), 5)
+    assert [len(replica.step().spans) for _ in range(3)] == [1, 3, 3]
+
+
+def test_a_replica_with_less_room_shortens_the_answer_or_refuses_the_prompt():
+    request = make_request(ToyReplica().hasher, range(10), 100)
+    assert [fit(request, room).max_tokens for room in (11, 50, 500)] == [1, 40, 100]
+    with pytest.raises(InvalidRequestError, match="10 tokens"):
+        fit(request, 10)

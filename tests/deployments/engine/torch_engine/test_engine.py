@@ -1,15 +1,13 @@
 """The whole torch engine on the real model, against transformers."""
 
 import asyncio
-from contextlib import aclosing
 from functools import partial
 
 import pytest
 
 from deployments.engine.interface import EngineError
 from deployments.engine.torch_engine.runner import ModelRunner
-from tests.deployments.engine.torch_engine.engines import HASHER, answer
-from tests.deployments.engine.toy import make_request
+from tests.deployments.engine.torch_engine.engines import answer
 from tests.reference import TEXTS, greedy
 
 
@@ -23,13 +21,6 @@ def start(runner, engines):
     return partial(engines.start, runner)
 
 
-async def test_greedy_output_equals_transformers_cold_and_cached(start):
-    engine, (prompt, expected) = start(), greedy(TEXTS[0], 32)
-    assert await answer(engine, prompt, 32) == (expected, 0)
-    assert await answer(engine, prompt, 32) == (expected, 32)
-    assert await answer(engine, prompt + expected[:20], 12) == (expected[20:], 48)
-
-
 @pytest.mark.parametrize(
     ("options", "preempts"),
     [({}, False), ({"max_batch_tokens": 7}, False), ({"kv_cache_tokens": 112}, True)],
@@ -40,21 +31,6 @@ async def test_greedy_output_equals_transformers_in_company(start, options, pree
     answers = await asyncio.gather(*(answer(engine, prompt, 32) for prompt, _ in cases))
     assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
     assert (engine.num_preemptions > 0) == preempts
-
-
-@pytest.mark.parametrize("length", [16, 32, 33])
-async def test_a_prompt_of_whole_blocks_gives_the_same_answer_twice(start, length):
-    engine, prompt = start(), greedy(TEXTS[0], 32)[0][:length]
-    cold, _ = await answer(engine, prompt, 4)
-    assert await answer(engine, prompt, 4) == (cold, (length - 1) // 16 * 16)
-
-
-async def test_closing_the_stream_releases_its_blocks(start):
-    engine = start()
-    async with aclosing(engine.generate(make_request(HASHER, [1] * 40, 900))) as stream:
-        await anext(stream)
-        assert engine.load().used_blocks == 3
-    assert (engine.load().used_blocks, engine.load().num_running) == (0, 0)
 
 
 async def test_a_request_that_breaks_a_step_fails_alone(start):

@@ -1,53 +1,13 @@
-"""The tiers through `serve run`: pulls, restarts and a crash."""
+"""The disk tier through `serve run`, over a restart and a crash."""
 
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-
-import pytest
 
 from benchmarks.server import cached_tokens, serve_run
-from tests.reference import TEXTS, tokenizer
+from tests.e2e.prompts import prompt, text
 
 SETTINGS = {"dtype": "float32", "chunk_size": 32, "kv_cache_tokens": 1024}
-
-
-def prompt(number):
-    return [1000 + number, *tokenizer().encode(" ".join(TEXTS * 3))][:200]
-
-
-def text(response):
-    return response.json()["choices"][0]["text"]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve_run(**SETTINGS) as server:
-        yield server
-
-
-def test_load_sends_a_conversation_away_and_its_prefix_follows(server):
-    cold = server.complete(prompt(0), 8)
-    home = cold.headers["x-warmslot-replica"]
-    body = {"prompt": prompt(0), "max_tokens": 800, "ignore_eos": True, "stream": True}
-    with ExitStack() as streams:
-        while True:  # Crowd its home until the router gives way.
-            moved = server.complete(prompt(0), 8)
-            if moved.headers["x-warmslot-replica"] != home:
-                break
-            streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
-    assert (text(moved), cached_tokens(moved)) == (text(cold), 192)
-    assert server.metric("prompt_tokens_total", source="peer") == 192
-
-
-def test_clearing_idle_replicas_empties_the_index_at_once(server):
-    server.complete(prompt(1))
-    assert server.metric("kv_tier_bytes", tier="ram") > 0
-    assert len(server.http.delete("/cache").json()["cleared"]) == 2
-    assert [replica["indexed_blocks"] for replica in server.replicas()] == [0, 0]
-    assert server.metric("kv_tier_bytes") == 0
-    assert cached_tokens(server.complete(prompt(1))) == 0
 
 
 def test_the_disk_survives_a_stop_and_a_kill_in_the_middle_of_writes(tmp_path):

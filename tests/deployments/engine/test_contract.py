@@ -1,0 +1,185 @@
+"""What every engine must do, on the real model in float32."""
+
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+import pytest_asyncio
+
+from cache.chunks import Peer
+from deployments.config import Settings
+from deployments.engine.interface import EngineError
+from deployments.engine.state import ReplicaState
+from deployments.engines import start_engine
+from deployments.metrics import ReplicaMetrics
+from router.index import ReplicaIndex
+from tests.deployments.engine.torch_engine.engines import HASHER, answer, generate
+from tests.deployments.engine.toy import make_request
+from tests.reference import TEXTS, greedy
+from tests.resources import BOTH_ENGINES
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+NUM_BLOCKS = 16
+
+
+class Replica:
+    def __init__(self, name, model_dir):
+        sizes = {"kv_cache_tokens": 16 * NUM_BLOCKS, "chunk_size": 16, "threads": 1}
+        settings = Settings(engine=name, device="cpu", dtype="float32", **sizes)
+        self.state = ReplicaState(HASHER, settings.cache_options)
+        self.metrics = ReplicaMetrics(1)
+        self.state.log.listeners.append(self.metrics.on_event)
+        self.engine = start_engine(settings, model_dir, self.state, self.metrics)
+        self._index = ReplicaIndex("replica")
+
+    def index(self):
+        self._index.apply(self.state.update(self._index.seq, self.engine.load(), 0), 0)
+        return self._index
+
+    def metric(self, name, **labels):
+        return self.metrics.registry.get_sample_value(f"warmslot_{name}", labels)
+
+    async def idle(self):
+        await eventually(lambda: self.engine.load().used_blocks == 0)
+        await asyncio.sleep(0.2)  # Events travel apart from tokens.
+
+    async def clear(self):
+        await self.engine.clear()
+        self.engine.store.clear()
+
+
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=BOTH_ENGINES)
+async def started(request, model_dir):
+    replica = Replica(request.param, model_dir)
+    yield replica
+    replica.engine.close()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def replica(started):
+    await started.clear()
+    return started
+
+
+async def test_greedy_output_equals_transformers_cold_and_cached(replica):
+    engine, (prompt, expected) = replica.engine, greedy(TEXTS[0], 32)
+    assert await answer(engine, prompt, 32) == (expected, 0)
+    assert await answer(engine, prompt, 8) == (expected[:8], 32)
+    assert await answer(engine, prompt + expected[:20], 12) == (expected[20:], 48)
+
+
+async def test_greedy_output_equals_transformers_when_requests_outgrow_the_cache(replica):
+    cases, before = [greedy(text, 32) for text in TEXTS] * 2, replica.engine.num_preemptions
+    answers = await asyncio.gather(*(answer(replica.engine, prompt, 32) for prompt, _ in cases))
+    assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
+    assert replica.engine.num_preemptions > before
+
+
+@pytest.mark.parametrize("length", [16, 32, 33])
+async def test_the_last_token_is_always_computed(replica, length):
+    prompt = greedy(TEXTS[0], 32)[0][:length]
+    cold, _ = await answer(replica.engine, prompt, 4)
+    assert await answer(replica.engine, prompt, 4) == (cold, (length - 1) // 16 * 16)
+
+
+async def test_an_answer_ends_at_a_stop_token_or_at_its_limit(replica):
+    prompt, expected = greedy(TEXTS[2], 32)
+    for stops, count, reason in [
+        ({expected[2]}, expected.index(expected[2]) + 1, "stop"),
+        ((), 5, "length"),
+    ]:
+        request = make_request(HASHER, prompt, 5, stop_tokens=frozenset(stops))
+        deltas = [delta async for delta in replica.engine.generate(request)]
+        assert [token for delta in deltas for token in delta.tokens] == expected[:count]
+        assert deltas[-1].finish_reason == reason
+
+
+async def test_a_prompt_beyond_the_limit_fails_alone(replica):
+    assert replica.engine.max_context == 16 * NUM_BLOCKS
+    with pytest.raises(EngineError):
+        await answer(replica.engine, [5] * 300, 1)
+    assert len((await answer(replica.engine, [5] * 30, 1))[0]) == 1
+
+
+async def test_closing_the_stream_aborts_and_releases_the_blocks(replica):
+    async with aclosing(replica.engine.generate(make_request(HASHER, [1] * 40, 200))) as stream:
+        await anext(stream)
+        await anext(stream)
+        assert replica.engine.load().used_blocks == 3
+    await replica.idle()
+    assert replica.engine.load().num_running == 0
+    assert len(replica.index().device) < 10
+
+
+async def test_events_tell_exactly_what_is_cached_and_count_evictions(replica):
+    prompts = [[token] * 81 for token in range(5)]
+    before = replica.metric("kv_evictions_total", tier="device")
+    for prompt in prompts:
+        await answer(replica.engine, prompt, 1)
+        await replica.idle()
+    evictions = replica.metric("kv_evictions_total", tier="device") - before
+    assert evictions == 25 - len(replica.index().device) > 0
+    replica.engine.store.clear()
+    for prompt in reversed(prompts):
+        expected = 16 * replica.index().match(HASHER.hash(prompt), [], 1).confirmed
+        assert (await answer(replica.engine, prompt, 1))[1] == expected
+        await replica.idle()
+    before = replica.metric("kv_evictions_total", tier="device")
+    await replica.engine.clear()
+    assert not replica.index().device
+    await answer(replica.engine, [9], 1)
+    await replica.idle()
+    assert replica.metric("kv_evictions_total", tier="device") == before
+
+
+async def test_prefill_and_decode_save_whole_chunks_that_restore_exactly(replica):
+    prompt, expected = greedy(TEXTS[0], 32)
+    before = replica.metric("kv_saves_total", tier="ram")
+    await answer(replica.engine, prompt, 32)
+    await replica.idle()
+    num_chunks = (len(prompt) + 31) // 16
+    assert replica.metric("kv_saves_total", tier="ram") - before == num_chunks
+    assert replica.metric("kv_single_token_saves_total", tier="ram") == 0
+    await replica.engine.clear()
+    tokens, start = await generate(replica.engine, prompt + expected[:20], 12)
+    assert (tokens, start.found) == (expected[20:], {"device": 0, "ram": 48})
+
+
+@pytest.mark.parametrize("num_sent", [0, 1, 2])
+async def test_what_a_peer_does_not_send_is_recomputed(replica, monkeypatch, num_sent):
+    prompt, expected = greedy(TEXTS[0], 32)
+    await answer(replica.engine, prompt, 1)
+    await replica.idle()
+    chunks = replica.state.planner.saves(HASHER.hash(prompt), 0, 16 * num_sent)
+    at_peer = {chunk.key: replica.engine.store.read(chunk) for chunk in chunks}
+    await replica.clear()
+    monkeypatch.setattr(replica.engine.store, "pull", lambda _, chunk, __: at_peer.get(chunk.key))
+    before = replica.metric("kv_load_failures_total", tier="peer")
+    tokens, start = await generate(replica.engine, prompt, 6, peer=Peer("other", 2))
+    assert (tokens, start.found.get("peer", 0)) == (expected[:6], 16 * num_sent)
+    assert replica.metric("kv_load_failures_total", tier="peer") - before == (num_sent < 2)
+
+
+async def test_an_abort_during_a_restore_leaves_nothing_pinned(replica, monkeypatch):
+    asked, cancelled = threading.Event(), threading.Event()
+
+    def pull(peer, chunk, seconds):
+        asked.set()
+        cancelled.wait(30)
+
+    monkeypatch.setattr(replica.engine.store, "pull", pull)
+    waiting = asyncio.create_task(answer(replica.engine, [7] * 40, 4, peer=Peer("other", 2)))
+    await eventually(asked.is_set)
+    waiting.cancel()
+    await answer(replica.engine, [8] * 4, 2)
+    cancelled.set()
+    await replica.idle()
+    assert not replica.engine.store.frames.references
+    assert len((await answer(replica.engine, [9] * 250, 2))[0]) == 2
