@@ -33,9 +33,19 @@ class UnsupportedModelError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """The fields mean what they do in vLLM. Every default leaves the model's logits alone."""
+
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     seed: int = 0  # in [0, 2**63); with a token's position, it fixes the draw
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    min_tokens: int = 0  # before any of the request's stop tokens can come
+    grammar: str | None = None  # in llguidance's Lark; the answer ends in a stop token once it is met
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +54,12 @@ class Request:
     prompt: list[int]
     hashes: list[BlockHash]  # of the prompt's whole blocks
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
+    salt: str = ""  # what `hashes` were rooted in
+    logprobs: int | None = None  # report each token's log-probability, and so many alternatives
+    prompt_logprobs: bool = False  # the same for the prompt; needs `logprobs`
+    follows: str | None = None  # the replica that has just run this prompt for another choice
     peer: Peer | None = None  # where to pull what the replica lacks
 
 
@@ -57,6 +71,14 @@ def fit(request: Request, max_context: int) -> Request:
     return replace(request, max_tokens=min(request.max_tokens, room))
 
 
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """Under the model's own distribution, before any processor or temperature."""
+
+    value: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
 @dataclass(slots=True)
 class Start:
     """Where a request runs, and what it found there."""
@@ -64,6 +86,7 @@ class Start:
     found: dict[Source, int]  # prompt tokens that needed no computing, by where they came from
     replica: str = ""
     slot: int | None = None
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second token on
 
     @property
     def cached_tokens(self) -> int:
@@ -77,9 +100,11 @@ class Delta:
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # on the last delta only
     start: Start | None = None  # on the first delta only
+    logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if asked for
 
     def absorb(self, later: "Delta") -> None:
         self.tokens += later.tokens
+        self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
 
 
