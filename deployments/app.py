@@ -17,7 +17,7 @@ from deployments.replica import Replica
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
 # A snapshot of a large cache is far above gRPC's default of 4 MiB.
-_RUNTIME_ENV = {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}}
+_VARIABLES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -46,6 +46,12 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def _runtime_env() -> dict[str, Any]:
+    """Add to the application's environment, which a deployment's own would otherwise replace."""
+    inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return inherited | {"env_vars": _VARIABLES | inherited.get("env_vars", {})}
+
+
 def bind(settings: Settings) -> Application:
     common: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
@@ -61,13 +67,13 @@ def bind(settings: Settings) -> Application:
         ray_actor_options={
             "num_cpus": settings.threads or 0,
             "num_gpus": settings.num_workers if settings.device == "cuda" else 0,
-            "runtime_env": _RUNTIME_ENV,
+            "runtime_env": _runtime_env(),
         },
         **common,
     )
     ingress = serve.deployment(
         serve.ingress()(Ingress),
-        ray_actor_options={"num_cpus": 0, "runtime_env": _RUNTIME_ENV},
+        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env()},
         **common,
     )
     application: Application = ingress.bind(settings, replica.bind(settings))

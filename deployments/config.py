@@ -50,6 +50,7 @@ class Settings(BaseModel):
     served_model_name: Name | None = None
     engine: Literal["auto", "torch", "vllm"] = "auto"
     engine_args: dict[str, Any] = {}
+    logits_processors: list[Name] = []
     replicas: Count | None = None
     threads: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -98,6 +99,11 @@ class Settings(BaseModel):
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("logits_processors", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) else value or []
 
     @field_validator("engine_args", mode="before")
     @classmethod

@@ -49,7 +49,7 @@ class Fleet:
         with self._metrics.routing.time():
             now = time.monotonic()
             decision = self.router.decide(
-                Prompt(request.id, request.hashes, len(request.prompt)), now
+                Prompt(request.id, request.hashes, len(request.prompt), request.follows), now
             )
             self.router.commit(decision)
         replica = decision.chosen.replica

@@ -107,7 +107,7 @@ class ReplicaMetrics(_Metrics):
 
     def on_delta(self, visit: Visit, delta: Delta) -> None:
         self._generated.inc(len(delta.tokens))
-        if delta.start:
+        if delta.start and not visit.request.follows:  # As in `usage`, a prompt counts once.
             for source, num_tokens in delta.start.found.items():
                 self._prompt_tokens.labels(source).inc(num_tokens)
             num_computed = len(visit.request.prompt) - delta.start.cached_tokens

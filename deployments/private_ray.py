@@ -11,11 +11,12 @@ import ray
 from huggingface_hub.constants import HF_HOME
 from ray._private import ray_constants
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, this keeps Ray from asking a public DNS server for the node's address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_worker_niceness": "0",  # By default the engines would yield to every other program.
 }
 
 
@@ -26,7 +27,7 @@ def private_ray(num_cpus: int | None = None) -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.setdefault("HF_HOME", HF_HOME)
         os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-        os.environ.update(_ENVIRONMENT, HOME=home)
+        os.environ.update(ENVIRONMENT, HOME=home)
         ray_constants.ENABLE_RAY_CLUSTER = False  # It read the variable when it was imported.
         ray.init(
             address="local",

@@ -23,6 +23,7 @@ class Prompt:
     request_id: str
     hashes: Sequence[BlockHash]
     num_tokens: int
+    follows: str | None = None  # the replica to use, while it lasts
 
 
 class Pricing:

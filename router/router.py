@@ -41,7 +41,8 @@ class Router:
         """Choose among the replicas, of which there must be one. Changes nothing."""
         ancestry = self._history.look_up(prompt.hashes)
         keys, width = self._planner.keys(prompt.hashes), self._planner.width
-        replicas = list(self.replicas.values())
+        followed = self.replicas.get(prompt.follows or "")
+        replicas = [followed] if followed else list(self.replicas.values())
         matches = [(replica, replica.match(prompt.hashes, keys, width)) for replica in replicas]
         num_pullable, holder = max((r.count_pullable(m, keys, width), r.id) for r, m in matches)
         pricing = Pricing(prompt, ancestry, replicas, num_pullable, self._planner)
@@ -56,7 +57,8 @@ class Router:
     def commit(self, decision: Decision) -> None:
         """Count the request as placed, so that a burst of its siblings finds it."""
         prompt, replica, match = decision.prompt, decision.chosen.replica, decision.chosen.match
-        self._history.record(prompt.hashes, decision.ancestry)
+        if not prompt.follows:
+            self._history.record(prompt.hashes, decision.ancestry)
         num_found = decision.peer.num_blocks if decision.peer else match.with_disk
         num_uncached = prompt.num_tokens - num_found * self._planner.block_size
         replica.promise(prompt.request_id, prompt.hashes[match.confirmed :], num_uncached)

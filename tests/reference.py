@@ -37,3 +37,25 @@ def greedy(text, count):
         torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None
     )
     return prompt, output[0, len(prompt) :].tolist()
+
+
+@torch.inference_mode()
+def logprobs(tokens):
+    return model()(torch.tensor([tokens])).logits[0].log_softmax(dim=1)
+
+
+@torch.inference_mode()
+def penalised(prompt, count, repetition_penalty=1.0, presence_penalty=0, frequency_penalty=0):
+    def openai_penalties(tokens, logits):
+        counts = torch.bincount(tokens[0, len(prompt) :], minlength=logits.shape[1])
+        return logits - presence_penalty * (counts > 0) - frequency_penalty * counts
+
+    output = model().generate(
+        torch.tensor([prompt]),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=None,
+        repetition_penalty=repetition_penalty,
+        logits_processor=[openai_penalties],
+    )
+    return output[0, len(prompt) :].tolist()

@@ -45,7 +45,9 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     min_tokens: int = 0  # before any of the request's stop tokens can come
-    grammar: str | None = None  # in llguidance's Lark; the answer ends in a stop token once it is met
+    grammar: str | None = (
+        None  # in llguidance's Lark; the answer ends in a stop token once it is met
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,6 +95,8 @@ class Scheduler:
                 self.remove(span.request.id, now)
                 continue
             self._advance(sequence, span.start + len(span.tokens), now)
+            if span.targets:
+                sequence.prompt_logprobs[span.start :] = result.prompt_logprobs
             if span.samples:
                 news[span.request.id] = delta = self._emit(sequence, result)
                 if delta.finish_reason:
@@ -156,7 +158,10 @@ class Scheduler:
 
     def _num_reusable(self, sequence: Sequence) -> int:
         """Count the blocks that may come from a cache. The last token is run for its logits."""
-        return (len(sequence.tokens) - 1) // self._block_size
+        reusable = (
+            len(sequence.prompt_logprobs) if sequence.is_scoring else len(sequence.tokens) - 1
+        )
+        return reusable // self._block_size
 
     def _prefilling(self) -> list[Sequence]:
         """Return the running sequences that have whole blocks still to cache."""
@@ -194,21 +199,24 @@ class Scheduler:
     def _span(self, sequence: Sequence, budget: int) -> Span:
         start = sequence.num_computed
         tokens = sequence.tokens[start : start + budget]
-        return Span(
-            sequence.request, tokens, start, sequence.blocks, budget >= sequence.num_pending
-        )
+        samples = budget >= sequence.num_pending
+        targets = sequence.tokens[start + 1 : start + 1 + budget] if sequence.is_scoring else ()
+        return Span(sequence.request, tokens, start, sequence.blocks, samples, targets)
 
     def _advance(self, sequence: Sequence, num_computed: int, now: float) -> None:
         filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)
         sequence.num_computed = num_computed
         if sequence.is_caching and (filled or not sequence.num_saved):
             if filled.stop > len(sequence.hashes):
-                self._state.hasher.extend(sequence.hashes, sequence.tokens)
+                self._state.hasher.extend(sequence.hashes, sequence.tokens, sequence.request.salt)
             self.pool.publish(sequence.blocks, sequence.hashes, filled)
             self.transfers.save(sequence, now)
 
     def _emit(self, sequence: Sequence, result: Result) -> Delta:
-        delta = Delta(start=None if sequence.num_generated else sequence.start)
+        delta = Delta(logprobs=result.logprobs)
+        if sequence.start and not sequence.num_generated:
+            delta.start = sequence.start
+            delta.start.prompt_logprobs = sequence.prompt_logprobs
         for token in result.tokens:
             delta.tokens.append(token)
             delta.finish_reason = sequence.append(token)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from cache.hashing import BlockHash
-from deployments.engine.interface import FinishReason, Request, Start
+from deployments.engine.interface import FinishReason, Logprob, Request, Start
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +20,12 @@ class Sequence:
     is_restoring: bool = False
     is_caching: bool = True  # until the cache is cleared under it
     start: Start | None = None  # set once, before anything is computed
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    @property
+    def is_scoring(self) -> bool:
+        """Say whether it still needs logits for its prompt, which no cache can give."""
+        return self.request.prompt_logprobs and not self.num_generated
 
     @property
     def num_pending(self) -> int:

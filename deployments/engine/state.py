@@ -126,5 +126,6 @@ class ReplicaState:
 
     def _chain(self, request: Request, output: Sequence[int]) -> list[BlockHash]:
         chain = list(request.hashes)
-        self.hasher.extend(chain, [*request.prompt, *output[:-1]])  # The last token has no KV.
+        tokens = [*request.prompt, *output[:-1]]  # The last token has no KV.
+        self.hasher.extend(chain, tokens, request.salt)
         return chain

@@ -1,8 +1,9 @@
 """One step of the engine as plain data: what the scheduler asks for, and what it gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from deployments.engine.interface import Request
+from deployments.engine.interface import Logprob, Request
 
 
 @dataclass(slots=True)
@@ -14,6 +15,13 @@ class Span:
     start: int  # the position of tokens[0]; the KV of all earlier positions is in `blocks`
     blocks: list[int]  # the request's block table, at least long enough for this span
     samples: bool  # the span ends at the newest token, so the next one is wanted
+    # The prompt tokens that follow each of `tokens`, if their log-probabilities are wanted.
+    targets: Sequence[int] = ()
+
+    @property
+    def num_outputs(self) -> int:
+        """How many of the last tokens need logits."""
+        return len(self.tokens) if self.targets else int(self.samples)
 
 
 @dataclass(slots=True)
@@ -27,3 +35,5 @@ class Result:
 
     tokens: list[int] = field(default_factory=list)  # empty unless the span samples
     error: str | None = None  # fails this request alone
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # of the span's targets

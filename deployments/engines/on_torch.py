@@ -1,5 +1,6 @@
 """From the settings to a torch engine."""
 
+import pkgutil
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ from deployments.engine.scheduler import Limits
 from deployments.engine.state import ReplicaState
 from deployments.engine.torch_engine.architecture import read_architecture
 from deployments.engine.torch_engine.engine import TorchEngine
+from deployments.engine.torch_engine.grammar import Grammars
+from deployments.engine.torch_engine.processors import ProcessorFactory
 from deployments.engine.torch_engine.runner import ModelRunner
 from deployments.engines.sizing import count_threads, cpu_kv_bytes, open_store
 from deployments.fingerprint import fingerprint
@@ -22,6 +25,7 @@ _BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
 def check(settings: Settings, model_dir: Path) -> None:
     if settings.engine_args:
         raise StartupError("engine_args are vLLM's, and the engine is torch: set engine=vllm")
+    _import_processors(settings)
     limit = read_architecture(model_dir).max_context
     if (settings.max_context or 0) > limit:
         raise StartupError(f"max_context is above the model's limit of {limit} tokens")
@@ -48,7 +52,21 @@ def start(
     )
     spec = ChunkSpec(digest, settings.chunk_size, runner.kv_bytes_per_token)
     store = open_store(settings, state, observer, spec)
-    return TorchEngine(runner, state, store, limits, tokens, threads)
+    grammars = Grammars(model_dir, runner.architecture.vocab_size)
+    custom = _import_processors(settings)
+    return TorchEngine(runner, state, store, limits, tokens, threads, grammars, custom)
+
+
+def _import_processors(settings: Settings) -> list[ProcessorFactory]:
+    factories = []
+    for path in settings.logits_processors:
+        try:
+            factories.append(pkgutil.resolve_name(path))
+        except Exception as error:  # Importing runs the operator's code.
+            raise StartupError(f"logits_processors: cannot import {path!r}: {error}") from None
+        if not callable(factories[-1]):
+            raise StartupError(f"logits_processors: {path!r} is not a class or a function")
+    return factories
 
 
 def _kv_bytes(settings: Settings, runner: ModelRunner) -> int:

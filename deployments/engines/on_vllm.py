@@ -2,6 +2,7 @@
 
 import logging
 import os
+from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -46,11 +47,19 @@ def is_installed() -> bool:
     return find_spec("vllm") is not None
 
 
+def _runs_on_cpu() -> bool:
+    return bool(entry_points(group="vllm.platform_plugins")) or "cpu" in version("vllm")
+
+
 def check(settings: Settings, model_dir: Path) -> None:
     if not is_installed():
         raise StartupError("engine=vllm needs vLLM: in the checkout, run pip install '.[vllm]'")
     for name in settings.engine_args.keys() & _OURS.keys():
         raise StartupError(f"engine_args cannot set {name}: {_OURS[name]}")
+    if settings.device != "cuda" and not _runs_on_cpu():
+        raise StartupError("engine=vllm needs a GPU, and there is none: use engine=torch")
+    if settings.logits_processors:
+        raise StartupError("logits_processors needs engine=torch: vLLM's go in engine_args")
     if settings.batching == "static":
         raise StartupError("batching=static needs engine=torch")
     if settings.block_size < 16:

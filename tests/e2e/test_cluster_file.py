@@ -5,7 +5,7 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.server import SERVE, cached_tokens, free_port, run_server, wait_until
-from deployments.private_ray import _ENVIRONMENT
+from deployments.private_ray import ENVIRONMENT
 from tests.resources import MODEL, ROOT
 
 pytestmark = pytest.mark.vllm
@@ -25,7 +25,7 @@ SMALL = {
 def private_environment(home):
     """Do for the Ray that `serve run FILE` starts what `private_ray` does for its own."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return _ENVIRONMENT | {
+    return ENVIRONMENT | {
         "RAY_ADDRESS": "local",  # Never join a Ray that is already running.
         "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",  # That is the file's job.
         "HOME": str(home),
@@ -51,3 +51,5 @@ def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path
         prompt = list(range(1000, 1300))  # One chunk, and 18 whole blocks.
         assert [cached_tokens(server.complete(prompt)) for _ in range(2)] == [0, 288]
         assert wait_until(lambda: list((tmp_path / "cache/warmslot").rglob("*.wskv")))
+        ours = [process for process in server.processes() if "ServeReplica" in process.name()]
+        assert {process.environ()["RAY_SERVE_USE_GRPC_BY_DEFAULT"] for process in ours} == {"1"}

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 import torch
 from prometheus_client.core import Metric
@@ -17,6 +17,7 @@ from deployments.engine.scheduler import Limits, Scheduler
 from deployments.engine.state import ReplicaState
 from deployments.engine.step import Result, Step
 from deployments.engine.torch_engine.copier import Copier
+from deployments.engine.torch_engine.processors import LogitsProcessor, ProcessorFactory, built_in
 from deployments.engine.torch_engine.runner import ModelRunner
 from router.messages import Load
 
@@ -37,6 +38,8 @@ class TorchEngine:
         limits: Limits,
         kv_cache_tokens: int,
         num_threads: int = 1,
+        grammars: ProcessorFactory = lambda request: None,
+        custom: Sequence[ProcessorFactory] = (),
     ) -> None:
         block_size = state.hasher.block_size
         num_blocks = kv_cache_tokens // block_size
@@ -45,6 +48,8 @@ class TorchEngine:
         self.store = state.tiers = store
         self.scheduler = Scheduler(num_blocks, state, limits)
         self._runner = runner
+        self._factories = [*custom, grammars]  # The grammar has the last word.
+        self._has_custom = bool(custom)
         self._rates = state.rates
         self._changed = threading.Condition(state.lock)
         self.copier = Copier(runner.kv, store, self.scheduler, self._changed)
@@ -61,10 +66,15 @@ class TorchEngine:
         return self.scheduler.num_preemptions
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        if self._has_custom or request.sampling.grammar is not None:  # These can be slow.
+            processors = await asyncio.to_thread(self._make_processors, request)
+        else:
+            processors = built_in(request)
         with self._changed:
             if self._closed:
                 raise EngineError("the engine has stopped")
             self.scheduler.add(request, time.monotonic())
+            self._runner.processors[request.id] = processors
             self._changed.notify()
         mailbox = self._mailboxes[request.id] = Mailbox()
         try:
@@ -74,7 +84,7 @@ class TorchEngine:
                 if delta.finish_reason:
                     return
         finally:
-            del self._mailboxes[request.id]
+            del self._mailboxes[request.id], self._runner.processors[request.id]
             with self._changed:
                 self.scheduler.remove(request.id, time.monotonic())
                 self._changed.notify()
@@ -106,6 +116,10 @@ class TorchEngine:
         self._thread.join()
         self.copier.close()
         self.store.close()
+
+    def _make_processors(self, request: Request) -> list[LogitsProcessor]:
+        made = [factory(request) for factory in self._factories]
+        return built_in(request) + [processor for processor in made if processor is not None]
 
     def _run(self, num_threads: int) -> None:
         torch.set_num_threads(num_threads)

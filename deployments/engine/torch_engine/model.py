@@ -36,7 +36,7 @@ class Model:
         weights.refuse_leftovers()
 
     def forward(self, spans: Sequence[Span], kv: PagedKV) -> Tensor:
-        """Write the spans' KV, and return a row of float32 logits for each span that samples."""
+        """Write the spans' KV, and return the hidden state of each span's outputs."""
         arch, device = self._arch, self._kernel.device
         tokens: list[int] = []
         positions: list[int] = []
@@ -57,15 +57,23 @@ class Model:
             heads = layer.project(hidden, turns, kv, rows)
             layer.update(hidden, attention[layer.window](layer.index, heads))
 
-        # Once the last layer's KV is written, only the tokens that sample still matter.
+        # Once the last layer's KV is written, only the tokens that need logits still matter.
         heads = last.project(hidden, turns, kv, rows)
-        wanted = [q for q, span in zip(queries, spans, strict=True) if span.samples]
-        if not wanted:
-            return hidden.new_empty(0, arch.vocab_size)
-        keep = torch.tensor([q.offset + q.count - 1 for q in wanted], device=device)
-        ends = [Queries(offset, 1, q.context) for offset, q in enumerate(wanted)]
+        keep: list[int] = []
+        ends = []
+        for q, span in zip(queries, spans, strict=True):
+            if span.num_outputs:
+                ends.append(Queries(len(keep), span.num_outputs, q.context))
+                keep += range(q.offset + q.count - span.num_outputs, q.offset + q.count)
         hidden = hidden[keep]
-        last.update(hidden, Attention(kv, ends, last.window, group_size)(last.index, heads[keep]))
+        if keep:
+            attended = Attention(kv, ends, last.window, group_size)(last.index, heads[keep])
+            last.update(hidden, attended)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if not len(hidden):
+            return hidden.new_empty(0, self._arch.vocab_size)
         return self._head(self._norm(hidden)).float()
 
 

@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from cache.paged import PagedKV
-from deployments.engine.step import Result, Step
+from deployments.engine.interface import Logprob
+from deployments.engine.step import Result, Span, Step
 from deployments.engine.torch_engine.architecture import read_architecture
 from deployments.engine.torch_engine.linear import choose_kernel
 from deployments.engine.torch_engine.model import Model
-from deployments.engine.torch_engine.sampling import sample
+from deployments.engine.torch_engine.processors import LogitsProcessor
+from deployments.engine.torch_engine.sampling import Peak, emit, find_peaks, score
 from deployments.engine.torch_engine.weights import Weights
+
+_SCORED_AT_ONCE = 128  # A row of logits is as long as the vocabulary.
 
 
 def resolve_device(name: str) -> torch.device:
@@ -39,6 +43,7 @@ class ModelRunner:
         self.kv_bytes_per_token = (
             2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self.kv_dtype.itemsize
         )
+        self.processors: dict[str, list[LogitsProcessor]] = {}  # by request id
         self._model = Model(arch, Weights(model_dir), kernel)
 
     def allocate(self, num_blocks: int, block_size: int) -> None:
@@ -54,15 +59,41 @@ class ModelRunner:
 
     @torch.inference_mode()
     def logits(self, step: Step) -> Tensor:
-        """Compute the step's KV, and return a row of logits for each span that samples."""
-        return self._model.forward(step.spans, self.kv)
+        """Compute the step's KV, and return a row of float32 logits for each span's outputs."""
+        return self._model.logits(self._model.forward(step.spans, self.kv))
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
         """Return one result for each span, from one forward pass."""
         if not step.spans:
             return []
-        sampled = iter(sample(self.logits(step), [span for span in step.spans if span.samples]))
+        hidden = self._model.forward(step.spans, self.kv)
+        results, sampled, end = [], [], 0
+        for span in step.spans:
+            start, end = end, end + span.num_outputs
+            results.append(Result(prompt_logprobs=self._score_prompt(span, hidden, start)))
+            if span.samples:
+                sampled.append((end - 1, span, results[-1]))
+        logits = self._model.logits(hidden[[row for row, _, _ in sampled]])
+        peaks = find_peaks(logits)
+        for row, (_, span, result) in enumerate(sampled):
+            self._sample(logits[row], peaks[row], span, result)
         if self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
             torch.cuda.current_stream(self.device).synchronize()
-        return [next(sampled) if span.samples else Result() for span in step.spans]
+        return results
+
+    def _sample(self, logits: Tensor, peak: Peak, span: Span, result: Result) -> None:
+        """Whatever goes wrong here, an operator's processor included, fails this request alone."""
+        processors = self.processors.get(span.request.id, ())
+        try:
+            emit(logits, peak, span.request, processors, span.start + len(span.tokens), result)
+        except Exception as error:
+            result.error = f"sampling failed: {error}"
+
+    def _score_prompt(self, span: Span, hidden: Tensor, first_row: int) -> list[Logprob]:
+        scores = []
+        for start in range(0, len(span.targets), _SCORED_AT_ONCE):
+            targets = span.targets[start : start + _SCORED_AT_ONCE]
+            logits = self._model.logits(hidden[first_row + start :][: len(targets)])
+            scores += score(logits, targets, span.request.logprobs or 0)
+        return scores

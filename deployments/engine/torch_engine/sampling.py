@@ -7,53 +7,78 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.engine.interface import Sampling
-from deployments.engine.step import Result, Span
+from deployments.engine.interface import Logprob, Request, Sampling
+from deployments.engine.step import Result
+from deployments.engine.torch_engine.processors import LogitsProcessor
 
 _COLDEST = 1e-6  # Below this, float32 logits cannot tell a temperature from zero.
 _HOTTEST = 1e30  # Keeps the divisor finite in float32.
 
-
-def sample(logits: Tensor, spans: Sequence[Span]) -> list[Result]:
-    """Choose each span's next token from its row of logits. A bad row fails alone."""
-    peaks, tokens = _peaks(logits)
-    results: list[Result] = []
-    for row, span in enumerate(spans):
-        sampling = span.request.sampling
-        if not math.isfinite(peaks[row]):  # A NaN anywhere in the row is its peak.
-            results.append(Result(error="the model produced logits that are not finite"))
-        elif sampling.temperature < _COLDEST or sampling.top_p <= 0:
-            results.append(Result([tokens[row]]))
-        else:
-            position = span.start + len(span.tokens)
-            try:
-                results.append(Result([_draw(logits[row] - peaks[row], sampling, position)]))
-            except ValueError as error:
-                results.append(Result(error=f"sampling failed: {error}"))
-    return results
+Peak = tuple[float, int]  # a row's highest logit, and its token
 
 
-def _peaks(logits: Tensor) -> tuple[list[float], list[int]]:
+def emit(
+    logits: Tensor,
+    peak: Peak,
+    request: Request,
+    processors: Sequence[LogitsProcessor],
+    position: int,
+    result: Result,
+) -> int:
+    """Choose the token at `position` and add it to the result. Nothing else advances processors."""
+    processed = logits
+    if processors:
+        processed = logits.clone()
+        for processor in processors:
+            processed = processor.apply(processed)
+        [peak] = find_peaks(processed[None])
+    highest, token = peak
+    if not math.isfinite(highest):  # A NaN anywhere in the row is its peak.
+        raise ValueError("the logits are not finite, or no token is allowed")
+    if request.sampling.temperature >= _COLDEST or math.isnan(request.sampling.temperature):
+        token = _draw(processed - highest, request.sampling, position)
+    for processor in processors:
+        processor.advance(token)
+    result.tokens.append(token)
+    if request.logprobs is not None:
+        result.logprobs += score(logits[None], [token], request.logprobs)
+    return token
+
+
+def find_peaks(logits: Tensor) -> list[Peak]:
     if logits.is_cpu:  # numpy's argmax is vectorised, and torch's is not.
         array = logits.numpy()
         best = array.argmax(axis=1)
-        return array[np.arange(len(best)), best].tolist(), best.tolist()
+        return list(zip(array[np.arange(len(best)), best].tolist(), best.tolist(), strict=True))
     peaks, tokens = logits.max(dim=1)
-    return peaks.tolist(), tokens.tolist()
+    return list(zip(peaks.tolist(), tokens.tolist(), strict=True))
+
+
+def score(logits: Tensor, tokens: Sequence[int], num_top: int) -> list[Logprob]:
+    """Return the log-probability of each row's token, with the row's likeliest."""
+    logprobs = logits.log_softmax(dim=1)
+    own = logprobs[list(range(len(tokens))), list(tokens)].tolist()
+    values, top = logprobs.topk(min(num_top, logits.shape[1]), dim=1)
+    rows = zip(own, top.tolist(), values.tolist(), strict=True)
+    return [Logprob(value, list(zip(ids, row, strict=True))) for value, ids, row in rows]
 
 
 def _draw(logits: Tensor, sampling: Sampling, position: int) -> int:
     """Draw by a race: each token has its own noise, so rounding changes only a near tie."""
     if math.isnan(sampling.temperature) or math.isnan(sampling.top_p):
         raise ValueError("temperature and top_p must be numbers")
-    probabilities = (logits / min(sampling.temperature, _HOTTEST)).softmax(dim=0)
+    weights = (logits / min(sampling.temperature, _HOTTEST)).exp_()  # The likeliest has 1.
+    if sampling.min_p:
+        weights.masked_fill_(weights < sampling.min_p, 0)
+    if 0 < sampling.top_k < len(weights):
+        weights.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], 0)
     seed = np.random.SeedSequence(sampling.seed, spawn_key=(position,)).generate_state(1, np.uint64)
     generator = torch.Generator(logits.device).manual_seed(int(seed[0]))
     uniform = torch.rand(len(logits), generator=generator, device=logits.device)
-    scores = probabilities / uniform.clamp_(min=1e-30).log_().neg_()
+    scores = weights / uniform.clamp_(min=1e-30).log_().neg_()
     if sampling.top_p >= 1:
         return int(scores.argmax())
-    nucleus = _nucleus(probabilities, sampling.top_p)
+    nucleus = _nucleus(weights / weights.sum(), sampling.top_p)
     return int(nucleus[scores[nucleus].argmax()])
 
 

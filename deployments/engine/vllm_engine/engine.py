@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client import REGISTRY
 from prometheus_client.core import Metric
 from vllm import AsyncEngineArgs
-from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, StructuredOutputsConfig
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -30,7 +30,7 @@ from deployments.engine.interface import (
 )
 from deployments.engine.state import ReplicaState
 from deployments.engine.vllm_engine.bridge import EventBridge
-from deployments.engine.vllm_engine.sampling import sampling_params
+from deployments.engine.vllm_engine.sampling import read_logprobs, sampling_params
 from deployments.engine.vllm_engine.service import Geometry, TierService
 from router.messages import Load
 
@@ -90,7 +90,9 @@ class VllmEngine:
         self._prefilling[request.id] = len(request.prompt) - num_cached
         try:
             outputs = self._llm.generate(
-                tokens_input(request.prompt), sampling_params(request), request.id
+                tokens_input(request.prompt, cache_salt=request.salt or None),
+                sampling_params(request),
+                request.id,
             )
             async with aclosing(outputs):  # Closing them aborts the request.
                 async for output in outputs:
@@ -149,8 +151,11 @@ class VllmEngine:
         resources.callback(self._bridge.close)
         host = Host(self._service)
         resources.callback(host.close)
+        # Our grammars are written for llguidance.
+        outputs = arguments.pop("structured_outputs_config", {}) | {"backend": "guidance"}
         engine_args = AsyncEngineArgs(
             **arguments,
+            structured_outputs_config=StructuredOutputsConfig(**outputs),
             kv_events_config=KVEventsConfig(
                 enable_kv_cache_events=True, endpoint=endpoint, replay_endpoint=replay_endpoint
             ),
@@ -183,9 +188,15 @@ class VllmEngine:
         if completion.finish_reason not in (None, "stop", "length"):
             raise EngineError(f"vLLM ended the request: {completion.finish_reason}")
         delta = Delta(list(completion.token_ids), completion.finish_reason)
+        if request.logprobs is not None:
+            delta.logprobs = read_logprobs(delta.tokens, completion.logprobs, request.logprobs)
         if self._prefilling.pop(request.id, None) is not None:
             restored = self._service.found.get(request.id)
             delta.start = Start(restored or {"device": output.num_cached_tokens or 0})
+            if request.prompt_logprobs:
+                delta.start.prompt_logprobs = read_logprobs(
+                    request.prompt[1:], output.prompt_logprobs[1:], request.logprobs or 0
+                )
             num_computed, now = len(request.prompt) - delta.start.cached_tokens, time.monotonic()
             if num_computed >= _MIN_MEASURED_TOKENS and not restored:
                 with self._state.lock:  # Prefills take turns, so each is timed from the last.

@@ -1,6 +1,7 @@
 """What every engine must do, on the real model in float32."""
 
 import asyncio
+import json
 import threading
 from contextlib import aclosing
 
@@ -9,14 +10,14 @@ import pytest_asyncio
 
 from cache.chunks import Peer
 from deployments.config import Settings
-from deployments.engine.interface import EngineError
+from deployments.engine.interface import EngineError, Sampling
 from deployments.engine.state import ReplicaState
 from deployments.engines import start_engine
 from deployments.metrics import ReplicaMetrics
 from router.index import ReplicaIndex
 from tests.deployments.engine.torch_engine.engines import HASHER, answer, generate
 from tests.deployments.engine.toy import make_request
-from tests.reference import TEXTS, greedy
+from tests.reference import TEXTS, greedy, logprobs, penalised, tokenizer
 from tests.resources import BOTH_ENGINES
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -183,3 +184,74 @@ async def test_an_abort_during_a_restore_leaves_nothing_pinned(replica, monkeypa
     await replica.idle()
     assert not replica.engine.store.frames.references
     assert len((await answer(replica.engine, [9] * 250, 2))[0]) == 2
+
+
+@pytest.mark.parametrize("company", [[], [3, 30]], ids=["alone", "in-a-changing-batch"])
+async def test_min_tokens_holds_back_a_favoured_stop_token_and_then_lets_go(replica, company):
+    eos = tokenizer().eos_token_id
+
+    async def count(min_tokens):
+        sampling = Sampling(logit_bias={eos: 100}, min_tokens=min_tokens)
+        tokens, _ = await answer(replica.engine, [5, 6], 30, sampling=sampling, stop_tokens={eos})
+        return len(tokens), tokens[-1]
+
+    others = [answer(replica.engine, [7], length) for length in company]
+    assert (await asyncio.gather(count(10), count(0), *others))[:2] == [(11, eos), (1, eos)]
+
+
+@pytest.mark.parametrize(
+    "penalties", [{"repetition_penalty": 1.5}, {"presence_penalty": 1.0, "frequency_penalty": 0.8}]
+)
+async def test_penalised_greedy_output_equals_the_reference(replica, penalties):
+    prompt = tokenizer().encode("la la la, la la la, la la")
+    expected = penalised(prompt, 10, **penalties)
+    assert expected != penalised(prompt, 10)
+    assert (await answer(replica.engine, prompt, 10, sampling=Sampling(**penalties)))[0] == expected
+
+
+async def test_log_probabilities_equal_transformers_on_a_cache_hit_too(replica):
+    prompt, output = greedy(TEXTS[0], 32)
+    tokens = prompt + output[:4]
+    expected = logprobs(tokens)
+    for _ in range(2):
+        request = make_request(HASHER, prompt, 4, logprobs=3, prompt_logprobs=True)
+        deltas = [delta async for delta in replica.engine.generate(request)]
+        rows = deltas[0].start.prompt_logprobs + [row for d in deltas for row in d.logprobs]
+        for token, row, truth in zip(tokens[1:], rows, expected[:-1], strict=True):
+            assert row.value == pytest.approx(float(truth[token]), abs=2e-3)
+            assert [other for other, _ in row.top] == truth.topk(3).indices.tolist()
+        await replica.idle()
+
+
+async def test_a_grammar_shapes_the_answer_and_ends_it(replica):
+    colour = {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+    options = {"additionalProperties": False, "x-guidance": {"whitespace_flexible": False}}
+    schema = {"type": "object", **colour, **options}
+    sampling = Sampling(1.0, seed=3, grammar=f"start: %json {json.dumps(schema)}")
+    eos = tokenizer().eos_token_id
+    tokens, _ = await answer(replica.engine, [5, 6], 40, sampling=sampling, stop_tokens={eos})
+    assert tokens[-1] == eos
+    assert json.loads(tokenizer().decode(tokens[:-1])) in ({"colour": "red"}, {"colour": "blue"})
+
+
+async def test_a_salt_separates_every_tier(replica):
+    async def cached(salt):
+        _, count = await answer(replica.engine, [5] * 40, 1, salt=salt)
+        await replica.idle()
+        return count
+
+    assert [await cached(salt) for salt in ("a", "b", "", "a")] == [0, 0, 0, 32]
+    assert set(HASHER.hash([5] * 40, "b")) <= replica.index().device & replica.index().ram
+    await replica.engine.clear()
+    assert [await cached(salt) for salt in ("c", "b")] == [0, 32]
+
+
+async def test_a_seed_repeats_a_draw_and_the_filters_narrow_it(replica):
+    prompt, expected = greedy(TEXTS[2], 32)
+
+    async def draw(**fields):
+        return (await answer(replica.engine, prompt, 6, sampling=Sampling(1.5, **fields)))[0]
+
+    draws = await asyncio.gather(draw(seed=1), draw(seed=2), draw(top_k=1), draw(min_p=1.0))
+    assert await draw(seed=1) == draws[0] != draws[1]
+    assert draws[2:] == [expected[:6]] * 2

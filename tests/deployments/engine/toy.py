@@ -37,7 +37,13 @@ def letters(word, width=16):
 
 
 def make_request(hasher, prompt, max_tokens=1, **fields):
-    return Request(f"r{next(_ids)}", list(prompt), hasher.hash(prompt), max_tokens, **fields)
+    return Request(
+        f"r{next(_ids)}",
+        list(prompt),
+        hasher.hash(prompt, fields.get("salt", "")),
+        max_tokens,
+        **fields,
+    )
 
 
 class ToyReplica:

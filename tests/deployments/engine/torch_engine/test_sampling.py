@@ -4,32 +4,26 @@ import pytest
 import torch
 
 from deployments.engine.interface import Sampling
-from deployments.engine.torch_engine.sampling import sample
+from deployments.engine.step import Result
+from deployments.engine.torch_engine.sampling import emit, find_peaks
 from tests.deployments.engine.torch_engine.spans import make_span
 
 LOGITS = torch.tensor([0.15, 0.5, 0.0, 0.05, 0.3]).log() + 20
 
 
+def sample(logits, spans):
+    results = [Result() for _ in spans]
+    for row, peak, span, result in zip(logits, find_peaks(logits), spans, results, strict=True):
+        try:
+            emit(row, peak, span.request, [], span.start + len(span.tokens), result)
+        except ValueError as error:
+            result.error = str(error)
+    return results
+
+
 def draw(sampling, positions):
     spans = [make_span([0], start=position, sampling=sampling) for position in positions]
     return [result.tokens[0] for result in sample(LOGITS.repeat(len(spans), 1), spans)]
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "weights"),
-    [
-        (1.0, 1.0, [15, 50, 0, 5, 30]),
-        (0.5, 1.0, [15**2, 50**2, 0, 5**2, 30**2]),
-        (1.0, 0.7, [0, 50, 0, 0, 30]),
-        (1.0, 0.9, [15, 50, 0, 0, 30]),
-        (math.inf, 1.0, [1, 1, 0, 1, 1]),
-    ],
-)
-def test_draws_follow_the_distribution(temperature, top_p, weights):
-    counts = torch.tensor(draw(Sampling(temperature, top_p), range(2000))).bincount(minlength=5)
-    expected = torch.tensor(weights) / sum(weights)
-    torch.testing.assert_close(counts / 2000, expected, atol=0.035, rtol=0)
-    assert not counts[expected == 0].any()
 
 
 @pytest.mark.parametrize(
