@@ -142,8 +142,11 @@ def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
         raise ApiError(f"The parameters of {function['name']!r} must be an object.", "tools")
     # A function would choke on an argument that it does not declare.
     declared, required = schema.get("properties"), schema.get("required", [])
-    composed = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-    if isinstance(declared, dict) and isinstance(required, list) and not composed:
-        if all(str(name) in declared for name in required):
-            schema.setdefault("additionalProperties", False)
+    if (
+        isinstance(declared, dict)
+        and isinstance(required, list)
+        and all(str(name) in declared for name in required)
+        and schema.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf"})
+    ):
+        schema.setdefault("additionalProperties", False)
     return schema
