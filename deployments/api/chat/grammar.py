@@ -74,7 +74,7 @@ class GrammarWriter:
             term = json_term(_arguments_schema(function), "tools", not function.get("strict"))
             rules.append(f'call_{number}: {head} arguments_{number} "}}"')
             rules.append(f"arguments_{number}: {term}")
-        check_size("".join(rules), "tools")
+            check_size(sum(map(len, rules)), "tools")
         any_call = " | ".join(f"call_{number}" for number in range(len(functions)))
         if call_format is CallFormat.LLAMA:  # Its template takes back only one call a turn.
             return [f"calls: {any_call}", *rules]

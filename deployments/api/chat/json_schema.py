@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,7 +10,10 @@ from deployments.api.errors import ApiError
 
 MAX_SCHEMA_CHARS = 100_000
 MAX_SCHEMA_DEPTH = 64
-MAX_REFERENCES = 256
+# llguidance follows references by recursion, at some 4 KiB of stack a level, and an overflow
+# ends the process. This many levels fit even a thread's stack of 2 MiB.
+MAX_REFERENCE_DEPTH = 320
+MAX_PROPERTY_NAMES = 1000  # Compiling takes more than linear time in an object's properties.
 
 # llguidance 1.7 repeats a `whitespace_pattern` without end, so the only white space allowed is
 # in the separators. They are regular expressions.
@@ -20,9 +24,7 @@ def json_term(schema: Any, param: str, lenient: bool = False) -> str:
     """Return Lark for JSON that fits `schema`. `lenient` skips what llguidance cannot enforce."""
     if not isinstance(schema, dict):
         raise ApiError("A schema must be a JSON object.", param)
-    references = set(_references(schema, param, depth=1))
-    if len(references) > MAX_REFERENCES:
-        raise ApiError(f"The schema refers to more than {MAX_REFERENCES} definitions.", param)
+    targets = {name: _resolve(schema, name, param) for name in _check_shape(schema, param)}
     # llguidance reads its options from the root alone, so these replace any of the client's.
     options = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
     try:
@@ -30,32 +32,72 @@ def json_term(schema: Any, param: str, lenient: bool = False) -> str:
         text = json.dumps({**schema, "x-guidance": options}, allow_nan=False, separators=(",", ":"))
     except ValueError:
         raise ApiError("The schema holds a number that is not finite.", param) from None
-    check_size(text, param)
-    if not _can_end(schema, references):
+    check_size(len(text), param)
+    if _depth_through([schema, *targets.values()]) > MAX_REFERENCE_DEPTH:
+        message = (
+            f"The definitions that hold $refs add up to more than {MAX_REFERENCE_DEPTH} levels."
+        )
+        raise ApiError(message, param)
+    if not _can_end(schema, targets):
         raise ApiError("Unsatisfiable schema: it must contain itself without end.", param)
     return f"%json {text}"
 
 
-def check_size(text: str, param: str) -> None:
-    if len(text) > MAX_SCHEMA_CHARS:
+def check_size(num_chars: int, param: str) -> None:
+    if num_chars > MAX_SCHEMA_CHARS:
         raise ApiError(f"Too large: the limit is {MAX_SCHEMA_CHARS} characters of schema.", param)
 
 
-def _references(node: Any, param: str, depth: int) -> Iterator[str]:
-    if depth > MAX_SCHEMA_DEPTH:
-        raise ApiError(f"The schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param)
-    if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str):
-        if not reference.startswith("#"):
-            raise ApiError(f"$ref {reference[:100]!r} points outside the schema.", param)
-        yield reference
+def _check_shape(schema: dict[str, Any], param: str) -> set[str]:
+    """Refuse what llguidance should never see, and return the schema's references."""
+    references: set[str] = set()
+    names: set[str] = set()
+    id_keywords, rebased_by = {"$id"}, set()
+    for count, (node, depth) in enumerate(_containers(schema, depth=1)):
+        if depth > MAX_SCHEMA_DEPTH:
+            raise ApiError(f"The schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param)
+        check_size(count, param)
+        if not isinstance(node, dict):
+            continue
+        if isinstance(reference := node.get("$ref"), str):
+            if not reference.startswith("#"):
+                raise ApiError(f"$ref {reference[:100]!r} points outside the schema.", param)
+            references.add(reference)
+        if "draft-04" in str(node.get("$schema", ""))[:100]:
+            id_keywords.add("id")
+        if depth > 1:
+            rebased_by |= {key for key in ("$id", "id") if isinstance(node.get(key), str)}
+        for keyword in ("properties", "required"):
+            if isinstance(listed := node.get(keyword), dict | list):
+                names.update(name for name in listed if isinstance(name, str))
+    if references and rebased_by & id_keywords:  # It would change what a reference points to.
+        raise ApiError("A schema that uses $ref may have an $id only at its root.", param)
+    if len(names) > MAX_PROPERTY_NAMES:
+        raise ApiError(f"The schema has more than {MAX_PROPERTY_NAMES} property names.", param)
+    return references
+
+
+def _containers(node: Any, depth: int) -> Iterator[tuple[Any, int]]:
+    yield node, depth
     for child in node.values() if isinstance(node, dict) else node:
         if isinstance(child, dict | list):
-            yield from _references(child, param, depth + 1)
+            yield from _containers(child, depth + 1)
 
 
-def _can_end(schema: dict[str, Any], references: set[str]) -> bool:
+def _depth_through(definitions: list[Any]) -> int:
+    """Bound the depth of any path through references. It passes each definition at most once."""
+    levels: dict[int, int] = {}
+    for definition in definitions:
+        if isinstance(definition, dict) and id(definition) not in levels:
+            nodes = _containers(definition, depth=1)
+            depths = [at + 1 for node, at in nodes if isinstance(node, dict) and "$ref" in node]
+            levels[id(definition)] = max(depths, default=0)
+    return sum(levels.get(id(definition), 0) for definition in definitions)
+
+
+def _can_end(schema: dict[str, Any], targets: dict[str, Any]) -> bool:
     """Look for recursion with no way out, which llguidance accepts and then follows for ever."""
-    endless = {reference: _resolve(schema, reference) for reference in references}
+    endless = dict(targets)
     while ending := [name for name, target in endless.items() if not _needs(target, endless)]:
         for name in ending:
             del endless[name]
@@ -81,13 +123,15 @@ def _needs(schema: Any, references: dict[str, Any]) -> bool:
     return any(_needs(part, references) for part in parts)
 
 
-def _resolve(schema: Any, reference: str) -> Any:
-    """Follow a JSON pointer through objects. Any other reference is left to llguidance."""
+def _resolve(schema: Any, reference: str, param: str) -> Any:
     anchor, *keys = unquote(reference).split("/")
-    for key in keys:
-        key = key.replace("~1", "/").replace("~0", "~")
-        schema = schema.get(key) if isinstance(schema, dict) else None
-    return schema if anchor == "#" else None
+    if anchor == "#":
+        with suppress(LookupError, TypeError, ValueError):
+            for key in keys:
+                name = key.replace("~1", "/").replace("~0", "~")
+                schema = schema[int(name) if isinstance(schema, list) else name]
+            return schema
+    raise ApiError(f"$ref {reference[:100]!r} is no JSON pointer to a part of the schema.", param)
 
 
 def _listed(value: Any) -> list[Any]:

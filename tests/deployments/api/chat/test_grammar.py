@@ -68,8 +68,10 @@ def test_names_and_values_stay_text(smol):
         ({"const": "\ud800"}, "cannot be enforced"),
         ({"enum": list(range(30_000))}, "100000 characters"),
         (nested(70), "64 levels"),
-        (chain(250), "cannot be enforced"),
-        (chain(300), "256 definitions"),
+        (chain(70), "cannot be enforced"),
+        (chain(100), "320 levels"),
+        ({"items": {"$id": "inner", "$ref": "#"}}, "only at its root"),
+        ({"properties": {str(name): {} for name in range(1001)}}, "1000 property names"),
     ],
 )
 def test_a_bad_schema_is_refused_with_its_cause(smol, schema, cause):
@@ -83,6 +85,12 @@ def test_recursion_with_a_way_out_is_accepted(smol):
     node = {"type": "object", "properties": {"next": link}, "required": ["next"]}
     schema = {"$ref": "#/$defs/node", "$defs": {"node": node}}
     assert smol.allows(smol.planner.grammar_for(schema_format(schema)), '{"next": {"next": null}}')
+
+
+def test_many_flat_definitions_are_accepted(smol):
+    fields = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(300)}
+    schema = {"properties": fields, "$defs": {f"d{n}": {"const": n} for n in range(300)}}
+    assert smol.allows(smol.planner.grammar_for(schema_format(schema)), '{"p7": 7}')
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(smol):
