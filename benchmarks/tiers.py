@@ -5,7 +5,9 @@ import os
 import random
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,7 +15,7 @@ import psutil
 from benchmarks.server import Server, cached_tokens, serve_run
 
 PREFIX = 2048
-TIER_BYTES = 100 * 2**20
+TIER_BYTES = 48 * 2**20
 COMMON = {"kv_cache_tokens": 4096, "threads": 1}
 
 
@@ -86,12 +88,17 @@ def _blocks_held(folder: Path) -> int:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for source in ("ram", "disk"):
-            from_tier(source, Path(folder, source))
-        from_peer()
-        cost_of_saving(Path(folder, "saving"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["ram", "disk", "peer", "saving"], nargs="+")
+    parts: dict[str, Callable[[Path], None]] = {
+        "ram": partial(from_tier, "ram"),
+        "disk": partial(from_tier, "disk"),
+        "peer": lambda folder: from_peer(),
+        "saving": cost_of_saving,
+    }
+    for name in parser.parse_args().only or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
 
 
 if __name__ == "__main__":

@@ -44,4 +44,4 @@ def test_each_tensor_parallel_replica_reserves_all_its_gpus(monkeypatch, model_d
 def test_an_engine_that_cannot_start_says_why(monkeypatch, model_dir, installed, settings, message):
     monkeypatch.setattr(on_vllm, "is_installed", lambda: installed)
     with pytest.raises(StartupError, match=message):
-        resolve(Settings(model=str(model_dir), **settings))
+        resolve(Settings(model=str(model_dir), device="cuda", **settings))

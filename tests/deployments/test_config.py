@@ -30,5 +30,5 @@ def test_text_and_yaml_values_mean_the_same():
 
 
 def test_the_documented_settings_are_the_real_ones():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| ((?:`\w+`(?:, )?)+) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", "".join(rows))) == set(LocalSettings.model_fields)

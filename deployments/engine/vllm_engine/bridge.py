@@ -81,9 +81,8 @@ class Translator:
         if event.get("parent_block_hash") is not None:
             block = self._blocks.get(event["parent_block_hash"])
             return block.ours[-1] if block else None
-        first_keys = (event.get("extra_keys") or [None])[0] or []
-        salts = [key[1] for key in first_keys if key[0] == "cache_salt"]
-        return self._hasher.root(salts[0] if salts else "")
+        [salt] = (event.get("extra_keys") or [None])[0] or [""]  # We send no other kind of key.
+        return self._hasher.root(salt)
 
     def _remove(self, theirs: list[object]) -> list[BlockHash]:
         removed = []

@@ -78,7 +78,8 @@ async def test_greedy_output_equals_transformers_cold_and_cached(replica):
 
 async def test_greedy_output_equals_transformers_when_requests_outgrow_the_cache(replica):
     cases, before = [greedy(text, 32) for text in TEXTS] * 2, replica.engine.num_preemptions
-    answers = await asyncio.gather(*(answer(replica.engine, prompt, 32) for prompt, _ in cases))
+    streams = [answer(replica.engine, case[0], 32, salt=str(n)) for n, case in enumerate(cases)]
+    answers = await asyncio.gather(*streams)
     assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
     assert replica.engine.num_preemptions > before
 

@@ -83,10 +83,11 @@ class TorchAttention(AttentionImpl):
         kv_sharing_target_layer_name=None,
         **extra,
     ):
-        if alibi_slopes or sliding_window or logits_soft_cap or attn_type != AttentionType.DECODER:
+        if alibi_slopes or logits_soft_cap or attn_type != AttentionType.DECODER:
             raise NotImplementedError("the CPU plugin has plain causal attention only")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
+        self.window = sliding_window
 
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
         real = slot_mapping >= 0  # The rest is padding.
@@ -109,6 +110,8 @@ class TorchAttention(AttentionImpl):
         if attn_metadata is None:  # vLLM's warm-up.
             return output.zero_()
         for sequence in attn_metadata.sequences:
+            if self.window and sequence.length > self.window:
+                raise NotImplementedError("the CPU plugin cannot slide a window")
             by_head = kv_cache.index_select(0, sequence.blocks).transpose(0, 1).flatten(1, 2)
             keys, values = by_head[None, :, : sequence.length].split(self.head_size, -1)
             queries = query[sequence.queries].transpose(0, 1)[None]

@@ -51,7 +51,7 @@ def test_missed_events_are_replayed_under_our_hashes(feed):
     feed.store([11, 12], None, [1, 2, 3, 4])
     feed.store([13], 12, [5, 6])
     feed.store([12], 11, [3, 4])  # A second copy, which outlives one removal.
-    feed.store([21], None, [1, 2], extra_keys=[(("cache_salt", "tenant"),)])
+    feed.store([21], None, [1, 2], extra_keys=[("tenant",)])
     feed.remove(13, 12)
     translator = feed.listen()
     expected = {*HASHER.hash([1, 2, 3, 4]), *HASHER.hash([1, 2], "tenant")}
