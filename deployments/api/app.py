@@ -1,49 +1,83 @@
 """The routes of OpenAI's API."""
 
+import asyncio
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
+from deployments.api import description, tokenizing
 from deployments.api.endpoints import CHAT, COMPLETIONS
 from deployments.api.errors import ApiError
-from deployments.api.exchange import Exchange
+from deployments.api.exchange import CLIENT_LEFT, Exchange, read_json
 from deployments.api.observer import Observer
+from deployments.api.schemas import ChatBody, CompletionBody
 from deployments.api.served_model import ServedModel
+from deployments.api.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizePromptBody
 from deployments.engine.interface import Engine
 
 
 def create_app(engine: Engine, model: ServedModel, observer: Observer) -> FastAPI:
-    # The routes read their own bodies, so a generated description would show none.
-    app = FastAPI(title="warmslot", openapi_url=None)
-    card: dict[str, object] = {
-        "id": model.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "warmslot",
-        "max_model_len": model.max_context,
-    }
+    app = FastAPI(title="warmslot", redoc_url=None)
+    takes = description.Description(app).of
+    card = description.ModelCard(
+        id=model.name,
+        object="model",
+        created=int(time.time()),
+        owned_by="warmslot",
+        max_model_len=model.max_context,
+    )
 
-    @app.post("/v1/chat/completions")
+    @app.post(
+        "/v1/chat/completions", **takes(ChatBody, reply=description.ChatCompletion, streams=True)
+    )
     async def chat() -> Response:
+        """Answer messages, through the model's chat template."""
         return Exchange(CHAT, engine, model, observer)
 
-    @app.post("/v1/completions")
+    @app.post(
+        "/v1/completions", **takes(CompletionBody, reply=description.Completion, streams=True)
+    )
     async def completions() -> Response:
+        """Continue one prompt or several."""
         return Exchange(COMPLETIONS, engine, model, observer)
 
-    @app.get("/v1/models")
-    async def list_models() -> dict[str, object]:
-        return {"object": "list", "data": [card]}
+    @app.post(
+        "/tokenize", **takes(TokenizePromptBody, TokenizeChatBody, reply=description.Tokenized)
+    )
+    async def tokenize(request: Request) -> Response:
+        """Return the tokens of a prompt, or of messages after the chat template."""
+        return await answer_in_thread(tokenizing.tokenize, request)
 
-    @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> dict[str, object]:
+    @app.post("/detokenize", **takes(DetokenizeBody, reply=description.Detokenized))
+    async def detokenize(request: Request) -> Response:
+        """Return the text of tokens, special ones included."""
+        return await answer_in_thread(tokenizing.detokenize, request)
+
+    async def answer_in_thread(
+        work: Callable[[bytes, ServedModel], str], request: Request
+    ) -> Response:
+        raw = await read_json(request.scope, request.receive)
+        return Response(await asyncio.to_thread(work, raw, model), media_type="application/json")
+
+    @app.get("/v1/models")
+    async def list_models() -> description.ModelList:
+        return description.ModelList(object="list", data=[card])
+
+    @app.get("/v1/models/{name:path}", responses=description.ERRORS)
+    async def get_model(name: str) -> description.ModelCard:
         model.check_name(name)
         return card
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
         return error.to_response()
+
+    @app.exception_handler(ClientDisconnect)
+    async def give_up(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=CLIENT_LEFT)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:

@@ -2,49 +2,104 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any
 
+from deployments.api.generation import Choice
 from deployments.api.observer import Route
-from deployments.api.replies import ChatReply, CompletionReply, Reply
-from deployments.api.requests import chat_request, completion_request
-from deployments.api.schemas import ChatBody, CompletionBody, GenerationBody
+from deployments.api.replies import Reply
+from deployments.api.requests import chat_request, completion_requests, for_choice, plan_chat
+from deployments.api.schemas import ChatBody, CompletionBody, GenerationBody, Prompt
 from deployments.api.served_model import ServedModel
 from deployments.api.text import Answer, Detokenizer, StopScanner
+from deployments.api.validation import load_object
+from deployments.api.writers import ChatWriter, CompletionWriter, Echo
 from deployments.engine.interface import Request
-
-Body = TypeVar("Body", bound=GenerationBody)
 
 
 @dataclass(frozen=True)
 class Job:
     """A request that passed every check, and the means to answer it."""
 
-    request: Request
-    answer: Answer
+    prompts: list[list[Choice]]  # the choices of each prompt
     reply: Reply
     stream: bool
 
 
 @dataclass(frozen=True)
-class Endpoint(Generic[Body]):
+class Endpoint:
     route: Route
-    schema: type[Body]
-    build_request: Callable[[Body, ServedModel, str], Request]
-    reply: type[Reply]
-    continues_prompt: bool
+    build_job: Callable[[dict[str, Any], ServedModel, str], Job]
 
     def prepare(self, raw: bytes, model: ServedModel, request_id: str) -> Job:
         """Parse, template, tokenise and hash, or raise `ApiError`. Too slow for the event loop."""
-        body = self.schema.parse(raw)
-        model.check_name(body.model)
-        request = self.build_request(body, model, request_id)
-        hidden = model.special_tokens | request.stop_tokens
-        detokenizer = Detokenizer(model.tokenizer, hidden, mid_text=self.continues_prompt)
-        reply = self.reply(request_id, model.name, body.stream_options.include_usage)
-        return Job(request, Answer(detokenizer, StopScanner(body.stop)), reply, body.stream)
+        return self.build_job(load_object(raw), model, request_id)
 
 
-CHAT = Endpoint("chat", ChatBody, chat_request, ChatReply, continues_prompt=False)
-COMPLETIONS = Endpoint(
-    "completions", CompletionBody, completion_request, CompletionReply, continues_prompt=True
-)
+def engine_request(raw: bytes, model: ServedModel, request_id: str) -> Request:
+    """Return the first request that a body of either kind would run. As slow as `prepare`."""
+    data = load_object(raw)
+    build_job = _completion_job if data.get("messages") is None else _chat_job
+    return build_job(data, model, request_id).prompts[0][0].request
+
+
+def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
+    body = ChatBody.parse(data)
+    model.check_name(body.model)
+    plan = plan_chat(body, model, body.constraint())
+    request = chat_request(body, plan, model, request_id)
+    reply = Reply.for_chat(request_id, model.name, body.stream_options.include_usage)
+    hidden = (model.special_tokens - plan.visible_tokens) | request.stop_tokens
+    logprobs = model.logprob_format(request.logprobs)
+    choices = [
+        Choice(
+            for_choice(request, index, body.n),
+            _answer(body, Detokenizer(model.tokenizer, hidden, mid_text=False)),
+            ChatWriter(reply, index, logprobs, plan.parser(), legacy=bool(body.functions)),
+        )
+        for index in range(body.n)
+    ]
+    return Job([choices], reply, body.stream)
+
+
+def _completion_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
+    body = CompletionBody.parse(data)
+    model.check_name(body.model)
+    requests = completion_requests(body, model, request_id)
+    reply = Reply.for_completion(request_id, model.name, body.stream_options.include_usage)
+    hidden = model.special_tokens | requests[0].stop_tokens
+    logprobs = model.logprob_format(body.logprobs)
+    prompts = []
+    for at, request in enumerate(requests):
+        echo = _echo(body.prompt[at], request, body, model) if body.echo else None
+        choices = [
+            Choice(
+                for_choice(request, index, body.n),
+                _answer(body, Detokenizer(model.tokenizer, hidden, mid_text=True)),
+                CompletionWriter(reply, index, logprobs, echo),
+            )
+            for index in range(at * body.n, (at + 1) * body.n)
+        ]
+        prompts.append(choices)
+    return Job(prompts, reply, body.stream)
+
+
+def _answer(body: GenerationBody, detokenizer: Detokenizer) -> Answer:
+    scanner = StopScanner(body.stop)
+    return Answer(detokenizer, scanner, body.min_tokens, discard=body.token_limit == 0)
+
+
+def _echo(given: Prompt, request: Request, body: CompletionBody, model: ServedModel) -> Echo:
+    if isinstance(given, str):
+        [encoding] = model.tokenizer.encode_batch(
+            [given], add_special_tokens=body.add_special_tokens
+        )
+        return Echo(given, request.prompt, [start for start, _ in encoding.offsets])
+    detokenizer, text, offsets = Detokenizer(model.tokenizer, (), mid_text=False), "", []
+    for token in given:
+        offsets.append(len(text))
+        text += detokenizer.push(token)
+    return Echo(text + detokenizer.flush(), given, offsets)
+
+
+CHAT = Endpoint("chat", _chat_job)
+COMPLETIONS = Endpoint("completions", _completion_job)

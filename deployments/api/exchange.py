@@ -12,11 +12,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from deployments.api.choices import Choices
 from deployments.api.endpoints import Endpoint
 from deployments.api.errors import ApiError, explain
-from deployments.api.generation import Generation
 from deployments.api.observer import Observer
-from deployments.api.replies import DONE, Reply, event
+from deployments.api.replies import DONE, event
 from deployments.api.served_model import ServedModel
 from deployments.engine.interface import Engine
 
@@ -38,7 +38,7 @@ class Exchange(Response):
     """
 
     def __init__(
-        self, endpoint: Endpoint[Any], engine: Engine, model: ServedModel, observer: Observer
+        self, endpoint: Endpoint, engine: Engine, model: ServedModel, observer: Observer
     ) -> None:
         super().__init__()
         self._endpoint = endpoint
@@ -49,6 +49,7 @@ class Exchange(Response):
         self._arrival = perf_counter()
         self._reply_headers = {"x-request-id": self._id}
         self._streaming = False
+        self._writing = asyncio.Lock()  # The choices of a stream take turns.
         self._outcome = CLIENT_LEFT  # until the last write begins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,7 +57,7 @@ class Exchange(Response):
         if "x-request-id" in Headers(scope=scope):  # Serve's proxy echoes it, or its own.
             del self._reply_headers["x-request-id"]
         try:
-            await self._answer_while_connected(await _read_json(scope, receive), receive)
+            await self._answer_while_connected(await read_json(scope, receive), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -79,32 +80,23 @@ class Exchange(Response):
 
     async def _answer(self, raw: bytes) -> None:
         job = await asyncio.to_thread(self._endpoint.prepare, raw, self._model, self._id)
-        generation = Generation(
-            self._engine, job.request, job.answer, self._observer, self._arrival
-        )
-        try:
-            # Until the engine has answered, a failure can still have its own status.
-            text = await generation.read()
-            self._reply_headers |= generation.headers()
-            deliver = self._deliver_stream if job.stream else self._deliver_whole
-            await deliver(generation, job.reply, text)
-        finally:
-            await generation.close()
+        self._choices = Choices(job, self._engine, self._observer, self._arrival)
+        if job.stream:
+            await self._choices.stream(self._emit)
+        else:
+            body = await self._choices.whole()
+            self._reply_headers |= self._choices.headers()
+            await self._send_json(200, body)
 
-    async def _deliver_whole(self, generation: Generation, reply: Reply, text: str) -> None:
-        while not (finish_reason := generation.answer.finish_reason):
-            text += await generation.read()
-        await self._send_json(200, reply.whole(text, finish_reason, generation.usage()))
-
-    async def _deliver_stream(self, generation: Generation, reply: Reply, text: str) -> None:
-        await self._begin(200, _STREAM_HEADERS)
-        self._streaming = True
-        events = reply.opening_events() + reply.text_events(text)
-        while not (finish_reason := generation.answer.finish_reason):
-            if events:
+    async def _emit(self, events: str, last: bool) -> None:
+        async with self._writing:
+            if not self._streaming:
+                await self._begin(200, _STREAM_HEADERS | self._choices.headers())
+                self._streaming = True
+            if last:
+                await self._end(200, events)
+            elif events:
                 await self._write(events, more=True)
-            events = reply.text_events(await generation.read())
-        await self._end(200, events + reply.closing_events(finish_reason, generation.usage()))
 
     async def _fail(self, error: ApiError) -> None:
         with suppress(ClientDisconnect):
@@ -137,7 +129,7 @@ class Exchange(Response):
             raise ClientDisconnect from None
 
 
-async def _read_json(scope: Scope, receive: Receive) -> bytes:
+async def read_json(scope: Scope, receive: Receive) -> bytes:
     request = HttpRequest(scope, receive)
     # A web page can post any other type to a local server without the browser asking first.
     media_type = request.headers.get("content-type", "").partition(";")[0]

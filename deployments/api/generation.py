@@ -1,11 +1,20 @@
-"""One request's run on the engine, read as text."""
+"""One choice's run on the engine, read as text."""
 
 import asyncio
+from dataclasses import dataclass
 from time import perf_counter
 
 from deployments.api.observer import Observer
 from deployments.api.text import Answer
+from deployments.api.writers import Writer
 from deployments.engine.interface import Engine, EngineError, Request, Start
+
+
+@dataclass(frozen=True)
+class Choice:
+    request: Request
+    answer: Answer
+    writer: Writer
 
 
 class Generation:
@@ -17,7 +26,6 @@ class Generation:
         self.answer = answer
         self.start = Start({})  # The first `read` brings the real one.
         self._deltas = engine.generate(request)
-        self._num_prompt_tokens = len(request.prompt)
         self._observer = observer
         self._last_time = arrival
         self._closed = False
@@ -48,15 +56,3 @@ class Generation:
             self._closed = True
             # A client that leaves just now must not interrupt the engine's clean-up.
             await asyncio.shield(self._deltas.aclose())
-
-    def headers(self) -> dict[str, str]:
-        slot = "none" if self.start.slot is None else str(self.start.slot)
-        return {"x-warmslot-replica": self.start.replica, "x-warmslot-slot": slot}
-
-    def usage(self) -> dict[str, object]:
-        return {
-            "prompt_tokens": self._num_prompt_tokens,
-            "completion_tokens": self.answer.num_tokens,
-            "total_tokens": self._num_prompt_tokens + self.answer.num_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.start.cached_tokens},
-        }

@@ -1,100 +1,53 @@
-"""Replies in OpenAI's shape, whole or as server-sent events."""
+"""What surrounds the choices of a reply, whole or as server-sent events."""
 
 import json
 import time
-from abc import ABC, abstractmethod
-from typing import ClassVar
-
-from deployments.engine.interface import FinishReason
+from typing import Self
 
 Json = dict[str, object]
 
 DONE = "data: [DONE]\n\n"
 
 # ASCII only: some clients split lines at Unicode's other line breaks too.
-_dump = json.JSONEncoder(separators=(",", ":")).encode
+dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def event(data: str) -> str:
     return f"data: {data}\n\n"
 
 
-class Reply(ABC):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, request_id: str, model_name: str, include_usage: bool) -> None:
-        self._identity: Json = {
-            "id": self.id_prefix + request_id,
-            "created": int(time.time()),
-            "model": model_name,
-        }
+class Reply:
+    def __init__(
+        self, reply_id: str, model_name: str, include_usage: bool, kind: str, chunk_kind: str
+    ) -> None:
+        identity: Json = {"id": reply_id, "created": int(time.time()), "model": model_name}
+        self._whole = identity | {"object": kind}
+        self._chunk = identity | {"object": chunk_kind}
         self._include_usage = include_usage
-        # Chunks of text differ in nothing else, so the rest is serialised once.
-        sample = self._chunk(self._piece("TEXT"))
-        self._before_text, _, self._after_text = sample.rpartition('"TEXT"')
 
-    @abstractmethod
-    def _content(self, text: str) -> Json:
-        """Return the fields of a choice that hold a whole answer."""
+    @classmethod
+    def for_chat(cls, request_id: str, model_name: str, include_usage: bool) -> Self:
+        kind = "chat.completion"
+        return cls(f"chatcmpl-{request_id}", model_name, include_usage, kind, f"{kind}.chunk")
 
-    @abstractmethod
-    def _piece(self, text: str) -> Json:
-        """Return the fields of a choice that hold a piece of an answer."""
+    @classmethod
+    def for_completion(cls, request_id: str, model_name: str, include_usage: bool) -> Self:
+        kind = "text_completion"
+        return cls(f"cmpl-{request_id}", model_name, include_usage, kind, kind)
 
-    def whole(self, text: str, finish_reason: FinishReason, usage: Json) -> str:
-        choices = [_choice(self._content(text), finish_reason)]
-        fields = {"object": self.whole_object, "choices": choices, "usage": usage}
-        return _dump(self._identity | fields)
+    def whole(self, choices: list[Json], usage: Json) -> str:
+        # One call for each choice, so that a thread with a large reply lets go of the GIL.
+        head = dump(self._whole | {"usage": usage}).removesuffix("}")
+        return f'{head},"choices":[{",".join(map(dump, choices))}]}}'
 
-    def opening_events(self) -> str:
-        return ""
+    def chunk(self, choice: Json) -> str:
+        return self._event([choice], usage=None)
 
-    def text_events(self, text: str) -> str:
-        return self._before_text + _dump(text) + self._after_text if text else ""
-
-    def closing_events(self, finish_reason: FinishReason, usage: Json) -> str:
-        events = self._chunk(self._piece(""), finish_reason)
-        if self._include_usage:
-            events += self._event([], usage)
-        return events + DONE
-
-    def _chunk(self, fields: Json, finish_reason: FinishReason | None = None) -> str:
-        return self._event([_choice(fields, finish_reason)], usage=None)
+    def closing_events(self, usage: Json) -> str:
+        return self._event([], usage) + DONE if self._include_usage else DONE
 
     def _event(self, choices: list[Json], usage: Json | None) -> str:
-        chunk = self._identity | {"object": self.chunk_object, "choices": choices}
+        chunk = self._chunk | {"choices": choices}
         if self._include_usage:
             chunk["usage"] = usage
-        return event(_dump(chunk))
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def _piece(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
-
-    def opening_events(self) -> str:
-        return self._chunk({"delta": {"role": "assistant", "content": ""}})
-
-
-class CompletionReply(Reply):
-    id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
-
-    def _content(self, text: str) -> Json:
-        return {"text": text}
-
-    def _piece(self, text: str) -> Json:
-        return {"text": text}
-
-
-def _choice(fields: Json, finish_reason: FinishReason | None) -> Json:
-    return {"index": 0, **fields, "logprobs": None, "finish_reason": finish_reason}
+        return event(dump(chunk))

@@ -1,133 +1,140 @@
 """Request bodies, and every check that needs no model."""
 
-import json
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    field_validator,
-    model_validator,
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from deployments.api.conversation import Conversation
+from deployments.api.validation import (
+    FieldError,
+    JsonObject,
+    Schema,
+    Text,
+    Unsupported,
+    check_unicode,
 )
-
-from deployments.api.errors import ApiError
 
 # Stop strings are searched for on the event loop, which all streams share.
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 100
+MAX_N = 128
+MAX_CHOICES = 1024  # over all the prompts of a request
+MAX_BIASES = 1024
+MAX_LOGPROBS = 20
+MAX_SALT_LENGTH = 256
 
-Unsupported = dict[str, tuple[object, ...]]
-
-
-def _check_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"Character {error.start} is a lone surrogate") from None
-    return text
+Prompt = str | list[int]
 
 
-def _join_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind != "text":
-            raise ValueError(f"Parts of type {kind[:40]!r} are not supported, only text")
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(f'Part {index} should be {{"type": "text", "text": "..."}}')
-    return "\n".join(part["text"] for part in content)
+def _read_prompts(given: object) -> list[Prompt]:
+    if not (isinstance(given, list) and given and isinstance(given[0], str | list)):
+        return [_check_prompt(given)]
+    if len(given) > MAX_CHOICES:
+        raise ValueError(f"A batch holds at most {MAX_CHOICES} prompts, not {len(given)}")
+    return [_check_prompt(prompt) for prompt in given]
 
 
-def _check_prompt(prompt: object) -> str | list[int]:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise ValueError("Several prompts in one request are not supported")
-        prompt = prompt[0]
+def _check_prompt(prompt: object) -> Prompt:
     if not isinstance(prompt, str | list):
-        raise ValueError("Input should be a string or a list of token ids")
+        raise ValueError("A prompt should be a string or a list of token ids")
     if not prompt:
         raise ValueError("The prompt is empty")
     if isinstance(prompt, str):
-        return _check_unicode(prompt)
+        return check_unicode(prompt)
     if set(map(type, prompt)) != {int}:
         raise ValueError("Token ids should be integers")
     return prompt
 
 
-Text = Annotated[str, AfterValidator(_check_unicode)]
+def _read_biases(given: object) -> dict[int, float]:
+    if not isinstance(given, dict) or len(given) > MAX_BIASES:
+        raise ValueError(f"Input should be a JSON object of at most {MAX_BIASES} entries")
+    for token, bias in given.items():
+        if not (token.isascii() and token.isdigit() and len(token) <= 10):
+            raise ValueError(f"The key {token[:40]!r} is not a token id")
+        if type(bias) not in (int, float) or not -100 <= bias <= 100:
+            raise ValueError(f"The bias of token {token} should be a number from -100 to 100")
+    return {int(token): float(bias) for token, bias in given.items()}
+
+
+def _list_single_stop(stop: object) -> object:
+    return [stop] if isinstance(stop, str) else stop
+
+
 StopString = Annotated[Text, Field(max_length=MAX_STOP_LENGTH)]
-
-
-class Schema(BaseModel):
-    """A JSON object in which null means absent, and unknown fields are ignored."""
-
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    # Fields that would change the answer, each with the values at which it does not.
-    unsupported: ClassVar[Unsupported] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_refuse_unsupported(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise ValueError("Input should be a JSON object")
-        given = {name: value for name, value in data.items() if value is not None}
-        for name, value in given.items():
-            neutral = cls.unsupported.get(name)
-            if neutral is not None and value not in neutral:
-                raise _UnsupportedFieldError(name, neutral)
-        return given
-
-
-class _UnsupportedFieldError(ValueError):
-    def __init__(self, name: str, neutral: tuple[object, ...]) -> None:
-        advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
-        super().__init__(f"This field is not supported; leave it out{advice}")
-        self.name = name
+StopList = Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)]
+Stops = Annotated[
+    StopList, BeforeValidator(_list_single_stop, json_schema_input_type=StopString | StopList)
+]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[
+    dict[int, float], PlainValidator(_read_biases, json_schema_input_type=dict[str, Bias])
+]
+Prompts = Annotated[
+    list[Prompt], PlainValidator(_read_prompts, json_schema_input_type=Prompt | list[Prompt])
+]
 
 
 class StreamOptions(Schema):
     include_usage: bool = False
 
 
-class GenerationBody(Schema):
+class NamedSchema(Schema):
+    name: Text = "response"
+    description: Text | None = None
+    definition: JsonObject = Field({}, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise FieldError("json_schema", "Field required")
+        return self
+
+
+class SamplingDefaults(Schema):
+    """The fields whose defaults come from the model's generation_config.json."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    # Logits are divided and multiplied by it, and must stay finite.
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+class GenerationBody(SamplingDefaults):
     """The fields that chat and completions share."""
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1, lt=2**63)
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = Field(None, ge=0, lt=2**63)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
+    min_tokens: int = Field(0, ge=0, lt=2**63)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: Biases = Field({})
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: list[StopString] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop: Stops = Field([])
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
     ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    cache_salt: Text = Field("", max_length=MAX_SALT_LENGTH)
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Accepted, and ignored.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     unsupported: ClassVar[Unsupported] = {
-        "n": (1,),
         "best_of": (1,),
-        "echo": (False,),
-        "top_logprobs": (0,),
-        "response_format": ({"type": "text"},),
-        "logit_bias": ({},),
-        "presence_penalty": (0,),
-        "frequency_penalty": (0,),
         # vLLM's extensions, which tools written for it send.
-        "repetition_penalty": (1,),
-        "top_k": (0, -1),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "stop_token_ids": ([],),
         "bad_words": ([],),
         "allowed_token_ids": (),
-        "cache_salt": ("",),
         "prompt_logprobs": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
@@ -140,77 +147,60 @@ class GenerationBody(Schema):
         "guided_grammar": (),
     }
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _list_single_stop(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        """Read a request body, or raise an `ApiError` that names the first bad field."""
-        try:
-            # pydantic's own parser refuses a lone surrogate without saying in which field.
-            data = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"The body is not valid JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise ApiError("The body should be a JSON object.")
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            raise _first_fault(error) from None
+    def constraint(self) -> dict[str, object] | None:
+        """Return `response_format`, if it constrains the answer."""
+        given = self.response_format
+        return given.plain() if given and given.type != "text" else None
 
 
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Text, BeforeValidator(_join_parts)]
-    name: Text | None = None
+class ChatBody(GenerationBody, Conversation):
+    """A conversation to answer. Null is the same as leaving a field out."""
 
-    unsupported: ClassVar[Unsupported] = {"tool_calls": ([],), "function_call": (), "audio": ()}
+    max_tokens: int | None = Field(None, ge=1, lt=2**63)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
-    def for_template(self) -> dict[str, Any]:
-        # Templates know OpenAI's "developer" by its older name.
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
-
-
-class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
-
-    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
-        "logprobs": (False,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
+    unsupported: ClassVar[Unsupported] = {
+        **GenerationBody.unsupported,
+        **Conversation.unsupported,
+        "echo": (False,),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
         "reasoning_effort": (),
-        "chat_template": (),
-        "chat_template_kwargs": ({},),
-        "documents": ([],),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
         "add_special_tokens": (False,),
     }
 
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "This needs logprobs to be true")
+        return self
+
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[str | list[int], PlainValidator(_check_prompt)]
+    """One prompt or several to continue. Null is the same as leaving a field out."""
+
+    prompt: Prompts
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
 
     unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
-        "logprobs": (),  # Here even 0 asks for those of the chosen tokens.
+        "top_logprobs": (0,),
         "suffix": ("",),
         "prompt_embeds": (),
-        "add_special_tokens": (True,),
+        "tools": ([],),
     }
 
-
-def _first_fault(error: ValidationError) -> ApiError:
-    fault = error.errors(include_input=False)[0]
-    path, cause, code = fault["loc"], fault.get("ctx", {}).get("error"), None
-    if isinstance(cause, _UnsupportedFieldError):
-        path, code = (*path, cause.name), "unsupported_parameter"
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
-    return ApiError(f"{cause or fault['msg']}.", param.removeprefix("."), code=code)
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.n * len(self.prompt) > MAX_CHOICES:
+            raise FieldError("n", f"n times the number of prompts should be at most {MAX_CHOICES}")
+        if self.token_limit == 0 and not self.echo:
+            raise FieldError("max_tokens", "Input should be at least 1, unless echo is true")
+        return self

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import Tokenizer
 
 from cache.hashing import BlockHasher
+from deployments.api.chat.planner import ChatPlanner
 from deployments.api.errors import ApiError
+from deployments.api.logprobs import LogprobFormat, Spellings
+from deployments.api.schemas import SamplingDefaults
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,6 +32,9 @@ class ServedModel:
     special_tokens: frozenset[int]
     tokenizer: Tokenizer
     templater: "PreTrainedTokenizerBase"
+    planner: ChatPlanner
+    spellings: Spellings
+    sampling_defaults: dict[str, Any]
 
     @classmethod
     def load(
@@ -37,6 +43,8 @@ class ServedModel:
         """Read a model's folder without running any code in it, or raise `ValueError`."""
         templater, tokenizer = _load_tokenizer(model_dir)
         config = _read_config(model_dir / "config.json")
+        if isinstance(config.get("text_config"), dict):  # A model that also sees images.
+            config = config["text_config"] | {k: v for k, v in config.items() if v is not None}
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int):
             raise ValueError(f"{model_dir / 'config.json'} is missing or gives no vocab_size")
@@ -46,6 +54,10 @@ class ServedModel:
             *_listed(config.get("eos_token_id")),
             *_listed(generation_config.get("eos_token_id")),
         }
+        try:
+            defaults = SamplingDefaults.parse(generation_config)
+        except ApiError as error:
+            raise ValueError(f"{model_dir / 'generation_config.json'}: {error}") from None
         added = tokenizer.get_added_tokens_decoder()
         return cls(
             name=name,
@@ -56,6 +68,9 @@ class ServedModel:
             special_tokens=frozenset(token for token in added if added[token].special),
             tokenizer=tokenizer,
             templater=templater,
+            planner=ChatPlanner(templater, vocab_size, frozenset(stop_tokens)),
+            spellings=Spellings(tokenizer),
+            sampling_defaults=defaults.plain(),
         )
 
     def check_name(self, name: str | None) -> None:
@@ -63,21 +78,12 @@ class ServedModel:
             message = f"{name[:200]!r} is not served here. The model is {self.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        """Apply the chat template, up to where the assistant's answer begins."""
-        if not self.templater.chat_template:
-            raise ApiError(f"{self.name} has no chat template. Use /v1/completions.", "messages")
-        try:
-            text = self.templater.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise ApiError(f"The model's chat template failed: {error}", "messages") from None
-        return str(text)
+    def logprob_format(self, num_alternatives: int | None) -> LogprobFormat | None:
+        return None if num_alternatives is None else LogprobFormat(self.spellings, num_alternatives)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int] | None:
-        """Tokenise a text, or return None as soon as its beginning overflows the context."""
-        limit = self.max_context + _TOKENS_ADDED_BY_A_CUT
+    def encode(self, text: str, add_special_tokens: bool, room: int = 0) -> list[int] | None:
+        """Tokenise a text, or return None once its beginning overflows `room` or the context."""
+        limit = (room or self.max_context) + _TOKENS_ADDED_BY_A_CUT
         length = limit * _GENEROUS_CHARS_PER_TOKEN
         while True:
             # Unlike `encode`, the batch call releases the GIL, so streams flow meanwhile.

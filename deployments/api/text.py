@@ -1,10 +1,11 @@
 """From tokens to text, one token at a time."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from deployments.api.logprobs import Score
 from deployments.engine.interface import Delta, FinishReason
 
 
@@ -36,7 +37,7 @@ class Detokenizer:
         if not self._held:
             return ""
         lead = self._lead()
-        text: str = self._tokenizer.decode(lead + self._held)
+        text: str = self._tokenizer.decode(lead + self._held, skip_special_tokens=False)
         self._restart(mid_text=True)
         return text.removeprefix(self._tokenizer.decode(lead))
 
@@ -61,11 +62,13 @@ class StopScanner:
         self._held = ""
         self.stopped = False
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, may_stop: bool = True) -> str:
         if not self._held and self._initials.isdisjoint(text):
             return text
-        text, self._held = self._held + text, ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        old, text, self._held = len(self._held), self._held + text, ""
+        # A stop string that lies wholly in the old text has been let pass.
+        places = (text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops)
+        if may_stop and (found := [at for at in places if at >= 0]):
             self.stopped = True
             return text[: min(found)]
         for at, char in enumerate(text):
@@ -83,22 +86,45 @@ class StopScanner:
 class Answer:
     """The text of one choice, however its tokens are grouped on arrival."""
 
-    def __init__(self, detokenizer: Detokenizer, scanner: StopScanner) -> None:
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        scanner: StopScanner,
+        min_tokens: int = 0,
+        discard: bool = False,  # The client asked for no tokens at all.
+    ) -> None:
         self._detokenizer = detokenizer
         self._scanner = scanner
+        self._min_tokens = min_tokens
+        self._discard = discard
+        self._scores: list[Score] = []
+        self._num_chars = 0
         self.num_tokens = 0
         self.finish_reason: FinishReason | None = None
 
     def advance(self, delta: Delta) -> str:
         """Return the text that `delta` makes ready. Tokens after a stop string do not count."""
+        if self._discard:
+            self.finish_reason = "length" if delta.finish_reason else None
+            return ""
         scanner, text = self._scanner, ""
-        for token in delta.tokens:
+        for at, token in enumerate(delta.tokens):
             self.num_tokens += 1
-            text += scanner.push(self._detokenizer.push(token))
+            piece = self._detokenizer.push(token)
+            if delta.logprobs:
+                self._scores.append(Score(token, delta.logprobs[at], self._num_chars))
+                self._num_chars += len(piece)
+            text += scanner.push(piece, self.num_tokens > self._min_tokens)
             if scanner.stopped:
                 self.finish_reason = "stop"
                 return text
         if delta.finish_reason:
-            text += scanner.push(self._detokenizer.flush()) + scanner.flush()
+            text += scanner.push(self._detokenizer.flush(), self.num_tokens > self._min_tokens)
+            text += scanner.flush()
             self.finish_reason = "stop" if scanner.stopped else delta.finish_reason
         return text
+
+    def take_scores(self) -> Sequence[Score]:
+        """Return the log-probabilities of the tokens that have counted since the last call."""
+        scores, self._scores = self._scores, []
+        return scores

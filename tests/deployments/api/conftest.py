@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import httpx
 import pytest
 
@@ -23,8 +25,13 @@ def observer():
 
 
 @pytest.fixture
-def app(engine, model, observer):
-    return create_app(engine, model, observer)
+def max_context(model):
+    return model.max_context
+
+
+@pytest.fixture
+def app(engine, model, observer, max_context):
+    return create_app(engine, replace(model, max_context=max_context), observer)
 
 
 @pytest.fixture

@@ -2,18 +2,28 @@
 
 import asyncio
 import json
+import math
+from dataclasses import replace
 
-from deployments.engine.interface import Delta, Start
+from deployments.engine.interface import Delta, Logprob, Start
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "Hello"}}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+def score(token, alternatives):
+    """A token's log-probability tells its id. The second alternative is impossible."""
+    return Logprob(-token / 1000, [(100, -0.001), (101, -math.inf)][:alternatives])
 
 
 class ScriptedEngine:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.requests = []
+        self.running = 0
         self.start = Start({}, replica="r1", slot=3)
         self.started = asyncio.Event()
         self.closed = asyncio.Event()
@@ -27,22 +37,31 @@ class ScriptedEngine:
 
     def generate(self, request):
         self.requests.append(request)
-        self.streams.append(self._run())
+        self.streams.append(self._run(request))
         return self.streams[-1]
 
-    async def _run(self):
+    async def _run(self, request):
+        self.running += 1
         self.started.set()
         try:
             for at in range(0, len(self.tokens), self.group):
                 ends = at + self.group >= len(self.tokens) and self.then in ("stop", "length")
-                start = self.start if at == 0 else None
-                yield Delta(self.tokens[at : at + self.group], self.then if ends else None, start)
+                delta = Delta(self.tokens[at : at + self.group], self.then if ends else None)
+                if request.logprobs is not None:
+                    delta.logprobs = [score(token, request.logprobs) for token in delta.tokens]
+                if at == 0:
+                    scored = request.prompt[1:] if request.prompt_logprobs else []
+                    scores = [score(token, request.logprobs) for token in scored]
+                    delta.start = replace(self.start, prompt_logprobs=scores)
+                yield delta
+                await asyncio.sleep(0)  # Lets other choices in between.
             if isinstance(self.then, Exception):
                 raise self.then
             if self.then == "hang":
                 await asyncio.Event().wait()
         finally:
             await asyncio.sleep(0)  # A real clean-up may wait too.
+            self.running -= 1
             self.closed.set()
 
 
@@ -66,6 +85,19 @@ def chunks_of(response):
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+async def choices_of(http, path, **fields):
+    """Return, by index, a whole reply's choice or a stream's pieces of it; and the usage."""
+    body = BODIES[path] | {"stream_options": {"include_usage": True}} | fields
+    response = await http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    replies = chunks_of(response) if fields.get("stream") else [response.json()]
+    choices = {}
+    for reply in replies:
+        for choice in reply["choices"]:
+            choices.setdefault(choice["index"], []).append(choice)
+    return choices, replies[-1]["usage"]
 
 
 async def ask(http, path, **fields):

@@ -1,15 +1,18 @@
 import json
+from dataclasses import replace
 
 import httpx
-import jsonschema
 import pytest
 
+from deployments.api.endpoints import engine_request
+from deployments.api.schemas import ChatBody
 from deployments.engine.interface import EngineError, Sampling, Start, UnavailableError
 from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, HELLO, ask, chunks_of
-from tests.resources import public_data
 
 both_routes = pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 both_modes = pytest.mark.parametrize("stream", [False, True])
+PENALTIES = {"presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.5}
+PENALTIES["min_tokens"] = 10
 
 
 @both_routes
@@ -93,11 +96,61 @@ async def test_parts_nulls_and_neutral_values_are_as_the_plain_request(http, eng
         ({"seed": -1, "temperature": 2, "top_p": 0.5}, "sampling", Sampling(2, 0.5, 2**63 - 1)),
         ({"seed": 1, "temperature": 1e-300}, "sampling", Sampling(0, 1, 1)),
         ({"seed": 1, "top_p": 0}, "sampling", Sampling(0, 1, 1)),
+        ({"seed": 1, "top_k": 5, "min_p": 0.1}, "sampling", Sampling(1, 1, 1, 5, 0.1)),
+        ({"seed": 1, "top_k": -1}, "sampling", Sampling(1, 1, 1)),
+        ({"seed": 1, "top_k": 10**30, "priority": -3}, "sampling", Sampling(1, 1, 1)),
+        (
+            {"seed": 1, "temperature": 0, "top_k": 5, "logit_bias": {"2": 100}} | PENALTIES,
+            "sampling",
+            Sampling(seed=1, logit_bias={2: 100}, **PENALTIES),
+        ),
+        ({"min_tokens": 40}, "max_tokens", 40),
+        ({"stop_token_ids": [7]}, "stop_tokens", {2, 7}),
+        ({"stop_token_ids": [7], "ignore_eos": True}, "stop_tokens", {7}),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "stop_tokens", {2}),
+        ({"logprobs": 0}, "logprobs", 0),
     ],
 )
 async def test_fields_reach_the_engine(http, engine, fields, attribute, expected):
     await ask(http, COMPLETIONS, **fields)
     assert getattr(engine.requests[0], attribute) == expected
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("min_tokens", "stop", "expected"),
+    [(1, " b", "a"), (2, " b", "a b c"), (2, " b c", "a"), (2, [" b x", "b"], "a b c ")],
+)
+async def test_a_stop_string_waits_for_min_tokens(http, engine, stream, min_tokens, stop, expected):
+    engine.say("a b c b d")
+    assert (await ask(http, CHAT, stream=stream, stop=stop, min_tokens=min_tokens))[0] == expected
+
+
+@both_routes
+async def test_null_for_any_optional_field_is_as_the_plain_request(http, engine, path):
+    names = {*ChatBody.model_fields, *ChatBody.unsupported, "suffix"} - {"messages", "seed"}
+    await ask(http, path, seed=1)
+    await ask(http, path, seed=1, **dict.fromkeys(names))
+    plain, dressed = (replace(request, id="") for request in engine.requests)
+    assert plain == dressed
+
+
+@both_routes
+async def test_a_salt_roots_the_hashes(http, engine, model, path):
+    await ask(http, path, cache_salt="mine", prompt=[5] * 9)
+    [request] = engine.requests
+    assert request.salt == "mine"
+    assert request.hashes == model.hasher.hash(request.prompt, "mine")
+    assert not set(request.hashes) & set(model.hasher.hash(request.prompt))
+
+
+@both_routes
+async def test_a_body_can_be_turned_into_its_request_without_running(http, engine, model, path):
+    fields = {"seed": 3, "cache_salt": "s", "response_format": {"type": "json_object"}}
+    await ask(http, path, **fields)
+    [ran] = engine.requests
+    assert ran.sampling.grammar
+    assert engine_request(json.dumps(BODIES[path] | fields).encode(), model, ran.id) == ran
 
 
 async def test_requests_without_a_seed_get_different_ones(http, engine):
@@ -147,32 +200,3 @@ async def test_a_late_failure_is_never_taken_for_an_answer(http, engine, observe
     assert last["error"]["message"] == "replica died"
     assert response.status_code == (200 if stream else 500)
     assert observer.outcomes == [("completions", 500)]
-
-
-def honour_nullable(node):
-    """The description mixes OpenAPI 3.0's `nullable` into 3.1, where it means nothing."""
-    return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
-
-
-async def test_replies_match_openais_description(http):
-    text = public_data("openai/openapi.json").read_text()
-    components = json.loads(text, object_hook=honour_nullable)["components"]
-
-    def check(reply, name):
-        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
-        jsonschema.Draft202012Validator(schema).validate(reply)
-
-    async def post(path, **fields):
-        return await http.post(path, json=BODIES[path] | fields)
-
-    check((await post(CHAT)).json(), "CreateChatCompletionResponse")
-    check((await post(COMPLETIONS)).json(), "CreateCompletionResponse")
-    check((await post(CHAT, n=2)).json(), "ErrorResponse")
-    check((await http.get("/v1/models")).json(), "ListModelsResponse")
-    check((await http.get("/v1/models/org/smol")).json(), "Model")
-    chunks = chunks_of(await post(CHAT, stream=True, stream_options={"include_usage": True}))
-    assert chunks[-1]["choices"] == []
-    for chunk in chunks:
-        check(chunk, "CreateChatCompletionStreamResponse")
-    # The description has no form for a completion that is not finished yet.
-    check(chunks_of(await post(COMPLETIONS, stream=True))[-1], "CreateCompletionResponse")

@@ -7,9 +7,10 @@ import socket
 import openai
 import pytest
 import uvicorn
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from deployments.engine.interface import EngineError
-from tests.deployments.api.scripted import CHAT, HELLO
+from tests.deployments.api.scripted import CALL, CHAT, HELLO, WEATHER
 
 
 @pytest.fixture
@@ -30,6 +31,7 @@ async def client(port):
         base_url=f"http://127.0.0.1:{port}/v1",
         api_key="none",
         max_retries=0,
+        _strict_response_validation=True,
         http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
     ) as client:
         yield client
@@ -77,12 +79,43 @@ async def test_the_openai_client_reads_every_route(client, observer):
     ) as stream:
         streamed = await stream.get_final_completion()
     assert (streamed.choices[0].message.content, streamed.usage) == ("Hi there.", chat.usage)
-    chunks = await client.completions.create(model=card.id, prompt=[1, 2], stream=True)
+    whole = await client.completions.create(model=card.id, prompt=["a", "b"], n=2, logprobs=2)
+    assert [choice.logprobs.tokens for choice in whole.choices] == [["Hi", " there", "."]] * 4
+    # The client's own type has no form for a completion that is not finished yet.
+    lenient = client.copy(_extra_kwargs={"_strict_response_validation": False})
+    chunks = await lenient.completions.create(model=card.id, prompt=[1, 2], stream=True)
     assert [chunk.choices[0].text async for chunk in chunks] == ["Hi", " there", ".", ""]
     with pytest.raises(openai.BadRequestError) as refusal:
-        await client.completions.create(model=card.id, prompt="a", n=2)
+        await client.completions.create(model=card.id, prompt="a", n=0)
     assert refusal.value.param == "n"
     assert [status for _, status in observer.outcomes[:3]] == [200] * 3
+
+
+@pytest.mark.parametrize("max_context", [2048])
+async def test_the_openai_client_gathers_calls_and_logprobs_of_each_choice(client, engine):
+    engine.say(CALL)
+    fields = {"model": "org/smol", "messages": HELLO, "tools": [WEATHER], "n": 2}
+    fields |= {"logprobs": True, "top_logprobs": 2}
+    whole = await client.chat.completions.create(**fields)
+    state = ChatCompletionStreamState()
+    async for chunk in await client.chat.completions.create(**fields, stream=True):
+        state.handle_chunk(chunk)
+    for choice in (*whole.choices, *state.get_final_completion().choices):
+        [call] = choice.message.tool_calls
+        assert (call.function.name, choice.finish_reason) == ("weather", "tool_calls")
+        assert json.loads(call.function.arguments) == {"city": "Oslo"}
+        assert len(choice.logprobs.content) == len(engine.tokens)
+
+
+async def test_a_client_that_leaves_stops_every_choice(port, engine, observer):
+    engine.say("one two", then="hang")
+    async with asyncio.timeout(20):
+        reader, writer = await post(port, json.dumps({"messages": HELLO, "stream": True, "n": 3}))
+        for _ in range(3):
+            await reader.readuntil(b" two")
+        writer.close()
+        await observer.done.wait()
+    assert (len(engine.requests), engine.running) == (3, 0)
 
 
 async def test_the_openai_client_raises_on_a_broken_stream(client, engine):

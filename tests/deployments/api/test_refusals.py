@@ -29,14 +29,27 @@ BAD_VALUES = {
     "stream_options": [[]],
     "ignore_eos": ["yes"],
     "model": [3],
-    "n": [2, 0],
-    "logprobs": [True],
-    "response_format": [{"type": "json_object"}],
-    "presence_penalty": [0.5],
-    "logit_bias": [{"1": 5}],
-    "cache_salt": ["mine"],
+    "n": [0, 129, 1.5],
+    "logprobs": [21, "yes"],
+    "response_format": ["json"],
+    "presence_penalty": [2.1, float("nan")],
+    "frequency_penalty": [-2.1],
+    "repetition_penalty": [0, 1e-40, 1e40],
+    "top_k": [-2, 1.5],
+    "min_p": [-0.1, 1.1],
+    "min_tokens": [-1, 256],
+    "priority": ["high"],
+    "logit_bias": [
+        *([], {"a": 1}, {"-1": 1}, {"²": 1}, {"\ud800": 1}, {"49152": 1}, {"9" * 5000: 1}),
+        *({"1": 101}, {"1": float("nan")}, {"1": True}, dict.fromkeys(range(1025), 1)),
+    ],
+    "stop_token_ids": [[-1], [49152], [2**70], [1] * 101],
+    "cache_salt": ["x" * 257, "\ud800", 5],
+    "best_of": [2],
+    "guided_regex": ["a+"],
 }
-BAD_PROMPTS = [None, "", [], [[]], 5, [-1], [49152], [2**70], [1, True], [1.0], ["a", "b"]]
+BAD_PROMPTS = [None, "", [], [[]], 5, [-1], [49152], [2**70], [1, True], [1.0], ["a", ""]]
+BAD_PROMPTS += [["a", 1], ["a"] * 1025, [[1], [49152]]]
 BAD_PROMPTS += ["\ud800", [5] * 256, "word " * 300, "word " * 100_000]
 CASES = [
     *(
@@ -46,16 +59,34 @@ CASES = [
         for value in values
     ),
     *((COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS),
-    (COMPLETIONS, {"logprobs": 0}, "logprobs"),
-    (COMPLETIONS, {"echo": True}, "echo"),
+    (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "n"),
+    (COMPLETIONS, {"prompt": [[5] * 200] * 8, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
+    (COMPLETIONS, {"min_tokens": 4, "max_tokens": 3}, "min_tokens"),
+    (COMPLETIONS, {"suffix": "x"}, "suffix"),
+    (CHAT, {"echo": True}, "echo"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"response_format": {"type": "json_object"}, "min_tokens": 1}, "min_tokens"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (CHAT, {"chat_template_kwargs": {"a": ["\ud800"]}}, "chat_template_kwargs"),
+    (CHAT, {"chat_template_kwargs": {"\ud800": 1}}, "chat_template_kwargs"),
+    (CHAT, {"chat_template_kwargs": {"a": float("inf")}}, "chat_template_kwargs"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice.function"),
+    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+    (CHAT, {"functions": [{"name": 'a"b'}]}, "functions[0].name"),
+    (CHAT, {"functions": [{"name": "\ud800"}]}, "functions[0].name"),
+    (CHAT, saying("x", role="tool"), "messages[0].tool_call_id"),
+    (CHAT, saying("x", function_call={"name": "f"}), "messages[0].function_call"),
     (CHAT, {"stop": "\udfff"}, "stop[0]"),
     (CHAT, {"stop": ["a", "x" * 257]}, "stop[1]"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["hi"]}, "messages[0]"),
     (CHAT, saying("word " * 300), "messages"),
     (CHAT, saying("x", role="wizard"), "messages[0].role"),
-    (CHAT, saying(None, role="assistant", tool_calls=[{}]), "messages[0].tool_calls"),
+    (CHAT, saying(None, role="assistant", tool_calls=[{}]), "messages[0].tool_calls[0].id"),
     (CHAT, saying(None), "messages[0].content"),
     (CHAT, saying("\ud800"), "messages[0].content"),
     (CHAT, saying([{"type": "text"}]), "messages[0].content"),
@@ -79,6 +110,13 @@ async def test_a_bad_field_is_named_before_any_stream(http, engine, observer, pa
 )
 async def test_a_body_that_is_no_json_object_is_refused(http, body):
     assert "JSON" in error_of(await http.post(CHAT, content=body, headers=JSON), 400)["message"]
+
+
+@pytest.mark.parametrize(("depth", "status"), [(64, 200), (65, 400), (500, 400)])
+async def test_nesting_is_limited(http, depth, status):
+    body = f'{{"prompt": "[[", "extra": {"[" * (depth - 1)}{"]" * (depth - 1)}}}'
+    response = await http.post(COMPLETIONS, content=body, headers=JSON)
+    assert (response.status_code, "64 deep" in response.text) == (status, status == 400)
 
 
 @pytest.mark.parametrize("headers", [{}, {"content-type": "text/plain; x=application/json"}])

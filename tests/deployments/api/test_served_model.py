@@ -6,8 +6,10 @@ from unittest.mock import Mock
 import pytest
 
 from cache.hashing import BlockHasher
+from deployments.api.endpoints import engine_request
 from deployments.api.errors import ApiError
 from deployments.api.served_model import ServedModel
+from deployments.engine.interface import Sampling
 from tests.deployments.api.scripted import HELLO
 
 
@@ -41,6 +43,27 @@ def test_a_folder_without_a_tokenizer_is_refused(folder, keep):
         load(folder)
 
 
+def test_the_vocabulary_size_may_be_in_a_text_config(folder):
+    edit(folder / "config.json", text_config={"vocab_size": 50000}, vocab_size=49152)
+    assert load(folder).vocab_size == 49152
+    (folder / "config.json").write_text('{"text_config": {"vocab_size": 50000}}')
+    assert load(folder).vocab_size == 50000
+
+
+def test_the_generation_config_gives_defaults_that_a_request_overrides(folder):
+    defaults = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
+    (folder / "generation_config.json").write_text(json.dumps(defaults | {"min_p": 0.05}))
+    body = b'{"prompt": "a", "seed": 1, "top_p": 1, "top_k": null}'
+    expected = Sampling(0.6, 1, 1, top_k=20, min_p=0.05, repetition_penalty=1.1)
+    assert engine_request(body, load(folder), "id").sampling == expected
+
+
+def test_a_bad_default_stops_the_start(folder):
+    (folder / "generation_config.json").write_text('{"top_p": 7}')
+    with pytest.raises(ValueError, match=r"generation_config\.json: top_p"):
+        load(folder)
+
+
 def test_code_in_the_folder_is_not_run(folder):
     (folder / "custom.py").write_text("raise SystemExit('ran')")
     edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", "custom.T"]})
@@ -54,7 +77,7 @@ def test_code_in_the_folder_is_not_run(folder):
 def test_a_missing_or_failing_template_is_a_bad_request(folder, template, message):
     edit(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(ApiError, match=message) as refusal:
-        load(folder).render_chat(HELLO)
+        load(folder).planner.plan(HELLO)
     assert (refusal.value.status, refusal.value.param) == (400, "messages")
 
 

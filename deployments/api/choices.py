@@ -1,0 +1,122 @@
+"""All the choices of one request, run side by side."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from deployments.api.endpoints import Job
+from deployments.api.generation import Choice, Generation
+from deployments.api.observer import Observer
+from deployments.api.replies import Json
+from deployments.engine.interface import Engine, FinishReason, Logprob, Start
+
+# Sends events, and is told whether they are the last.
+Emit = Callable[[str, bool], Awaitable[None]]
+
+
+class Choices:
+    """Each prompt's first choice runs alone until it has a token, so the rest find it cached."""
+
+    def __init__(self, job: Job, engine: Engine, observer: Observer, arrival: float) -> None:
+        self._job = job
+        self._engine = engine
+        self._observer = observer
+        self._arrival = arrival
+        self._choices = [choice for choices in job.prompts for choice in choices]
+        self._unfinished = len(self._choices)
+        self._starts: list[Start] = []  # one for each prompt
+        self._wholes: dict[str, Json] = {}  # by request id
+        self._emit: Emit | None = None
+
+    async def stream(self, emit: Emit) -> None:
+        self._emit = emit
+        await self._run()
+
+    async def whole(self) -> str:
+        await self._run()
+        choices = [self._wholes[choice.request.id] for choice in self._choices]
+        if self._choices[0].request.logprobs is None:
+            return self._job.reply.whole(choices, self._usage())
+        return await asyncio.to_thread(self._job.reply.whole, choices, self._usage())
+
+    def headers(self) -> dict[str, str]:
+        """Say where the first prompt to be answered ran."""
+        start = self._starts[0]
+        slot = "none" if start.slot is None else str(start.slot)
+        return {"x-warmslot-replica": start.replica, "x-warmslot-slot": slot}
+
+    async def _run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                for first, *others in self._job.prompts:
+                    self._tasks.create_task(self._run_choice(first, None, others))
+        except ExceptionGroup as failures:  # The first failure has cancelled the other choices.
+            raise failures.exceptions[0] from failures.exceptions[0].__cause__
+
+    async def _run_choice(self, choice: Choice, lead: Start | None, others: list[Choice]) -> None:
+        request = replace(choice.request, follows=lead.replica) if lead else choice.request
+        generation = Generation(self._engine, request, choice.answer, self._observer, self._arrival)
+        try:
+            # Until the engine has answered, a failure can still have its own status.
+            text = await generation.read()
+            if lead is None:
+                lead = generation.start
+                self._starts.append(lead)
+            for other in others:
+                self._tasks.create_task(self._run_choice(other, lead, []))
+            if self._emit:
+                await self._stream(choice, generation, text, lead.prompt_logprobs, self._emit)
+            else:
+                await self._collect(choice, generation, text, lead.prompt_logprobs)
+        finally:
+            await generation.close()
+
+    async def _collect(
+        self, choice: Choice, generation: Generation, text: str, prompt_logprobs: list[Logprob]
+    ) -> None:
+        while not (reason := choice.answer.finish_reason):
+            text += await generation.read()
+        self._wholes[choice.request.id] = await _whole(choice, prompt_logprobs, text, reason)
+
+    async def _stream(
+        self,
+        choice: Choice,
+        generation: Generation,
+        text: str,
+        prompt_logprobs: list[Logprob],
+        emit: Emit,
+    ) -> None:
+        answer, writer = choice.answer, choice.writer
+        if prompt_logprobs:  # Thousands of them would hold up every other stream.
+            events = await asyncio.to_thread(writer.opening_events, prompt_logprobs)
+        else:
+            events = writer.opening_events(prompt_logprobs)
+        events += writer.events(text, answer.take_scores())
+        while not (reason := answer.finish_reason):
+            await emit(events, False)
+            events = writer.events(await generation.read(), answer.take_scores())
+        events += writer.closing_events(reason)
+        self._unfinished -= 1
+        if self._unfinished:
+            await emit(events, False)
+        else:
+            await emit(events + self._job.reply.closing_events(self._usage()), True)
+
+    def _usage(self) -> Json:
+        prompt = sum(len(choices[0].request.prompt) for choices in self._job.prompts)
+        completion = sum(choice.answer.num_tokens for choice in self._choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in self._starts)},
+        }
+
+
+async def _whole(
+    choice: Choice, prompt_logprobs: list[Logprob], text: str, reason: FinishReason
+) -> Json:
+    scores = list(choice.answer.take_scores())
+    if scores or prompt_logprobs:  # Thousands of them would hold up every stream.
+        return await asyncio.to_thread(choice.writer.whole, prompt_logprobs, text, scores, reason)
+    return choice.writer.whole(prompt_logprobs, text, scores, reason)

@@ -1,0 +1,196 @@
+"""Messages and tools in every form that OpenAI has had, reduced to today's."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from deployments.api.validation import FieldError, JsonObject, Schema, Text, Unsupported
+
+MAX_TOOLS = 512
+
+Json = dict[str, Any]
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(Schema):
+    type: Literal["refusal"]
+    refusal: str
+
+
+def _join_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for index, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and kind not in ("text", "refusal"):
+            raise ValueError(f"Parts of type {kind[:40]!r} are not supported, only text")
+        if not isinstance(kind, str) or not isinstance(part.get(kind), str):
+            raise ValueError(f'Part {index} should be {{"type": "text", "text": "..."}}')
+    return "\n".join(part[part["type"]] for part in content)
+
+
+Content = Annotated[
+    Text, BeforeValidator(_join_parts, json_schema_input_type=str | list[TextPart | RefusalPart])
+]
+
+
+class FunctionCall(Schema):
+    name: Text
+    arguments: Text = "{}"
+
+
+class ToolCall(Schema):
+    id: Text
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
+    name: Text | None = None
+    refusal: Text | None = None
+    reasoning_content: Text | None = None
+    reasoning: Text | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: Text | None = None
+    function_call: FunctionCall | None = None
+
+    unsupported: ClassVar[Unsupported] = {"audio": ()}
+
+    @model_validator(mode="after")
+    def _check_role(self) -> Self:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise FieldError("content", "Field required")
+        if self.role == "tool" and self.tool_call_id is None:
+            raise FieldError("tool_call_id", "Field required")
+        if self.role != "assistant" and (self.tool_calls or self.function_call):
+            name = "tool_calls" if self.tool_calls else "function_call"
+            raise FieldError(name, "Only an assistant's message can call a tool")
+        return self
+
+    def for_template(self, legacy_call_id: str) -> Json:
+        # Templates know OpenAI's "developer" by its older name, and "function" by its newer one.
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        calls = [call.plain() for call in self.tool_calls]
+        if self.function_call:
+            function = self.function_call.plain()
+            calls.append({"id": legacy_call_id, "type": "function", "function": function})
+        content = self.content or self.refusal or (None if calls else "")
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": calls or None,
+            "tool_call_id": legacy_call_id if self.role == "function" else self.tool_call_id,
+        }
+        given = {name: value for name, value in optional.items() if value is not None}
+        return {"role": role, "content": content} | given
+
+
+class FunctionName(Schema):
+    # Wider than OpenAI's rule, for the names that MCP servers give their tools.
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+
+
+class Function(FunctionName):
+    description: Text | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(Schema):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class ToolChoice(Schema):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        if self.type in ("function", "allowed_tools") and getattr(self, self.type) is None:
+            raise FieldError(self.type, "Field required")
+        return self
+
+    def for_planner(self) -> str | Json:
+        if self.type in ("function", "allowed_tools"):
+            return self.model_dump(include={"type", self.type})
+        return self.type
+
+
+def _read_tool_choice(choice: object) -> object:
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+def _read_function_choice(choice: object) -> object:
+    return {"type": choice} if isinstance(choice, str) else {"type": "function", "function": choice}
+
+
+AnyToolChoice = Annotated[
+    ToolChoice,
+    BeforeValidator(
+        _read_tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice
+    ),
+]
+FunctionChoice = Annotated[
+    ToolChoice,
+    BeforeValidator(
+        _read_function_choice, json_schema_input_type=Literal["none", "auto"] | FunctionName
+    ),
+]
+
+
+class Conversation(Schema):
+    """The fields that go into a chat template."""
+
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: AnyToolChoice | None = None
+    parallel_tool_calls: bool = True
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    function_call: FunctionChoice | None = None
+    chat_template_kwargs: JsonObject = Field({})
+
+    unsupported: ClassVar[Unsupported] = {
+        "chat_template": (),
+        "documents": ([],),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+    }
+
+    @model_validator(mode="after")
+    def _check_one_form(self) -> Self:
+        if self.tools and self.functions:
+            raise FieldError("functions", "Give either tools or functions, not both")
+        return self
+
+    def history(self) -> list[Json]:
+        messages, num_legacy_calls = [], 0
+        for message in self.messages:
+            # The older form has no ids: a result belongs to the call before it.
+            num_legacy_calls += message.function_call is not None
+            messages.append(message.for_template(f"call{num_legacy_calls:05}"))
+        return messages
+
+    def offer(self) -> tuple[list[Json], str | Json]:
+        """Return the tools, and the `tool_choice` among them."""
+        functions = self.functions or [tool.function for tool in self.tools]
+        choice = self.tool_choice or self.function_call
+        tools = [{"type": "function", "function": function.plain()} for function in functions]
+        return tools, choice.for_planner() if choice else "auto"

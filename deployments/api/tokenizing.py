@@ -1,0 +1,62 @@
+"""The tokenizer's routes, as vLLM has them."""
+
+from pydantic import Field
+
+from deployments.api.conversation import Conversation
+from deployments.api.errors import ApiError
+from deployments.api.replies import dump
+from deployments.api.requests import check_tokens, plan_chat
+from deployments.api.served_model import ServedModel
+from deployments.api.validation import Schema, Text, load_object
+
+# Clients tokenise a text to learn whether it fits, so it may be longer than the context.
+MAX_TOKENS = 2**18
+
+
+class TokenizeBody(Schema):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizePromptBody(TokenizeBody):
+    prompt: Text
+    add_special_tokens: bool = True
+
+
+class TokenizeChatBody(Conversation, TokenizeBody):
+    add_special_tokens: bool = False
+
+
+class DetokenizeBody(Schema):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)
+
+
+def tokenize(raw: bytes, model: ServedModel) -> str:
+    data = load_object(raw)
+    is_chat = data.get("messages") is not None
+    body = TokenizeChatBody.parse(data) if is_chat else TokenizePromptBody.parse(data)
+    model.check_name(body.model)
+    text = plan_chat(body, model, None).text if isinstance(body, Conversation) else body.prompt
+    tokens = model.encode(text, body.add_special_tokens, _limit(model))
+    if tokens is None or len(tokens) > _limit(model):
+        param = "messages" if is_chat else "prompt"
+        raise ApiError(f"The text has more than {_limit(model)} tokens.", param)
+    names = list(map(model.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
+    counts = {"count": len(tokens), "max_model_len": model.max_context}
+    return dump({**counts, "tokens": tokens, "token_strs": names})
+
+
+def detokenize(raw: bytes, model: ServedModel) -> str:
+    body = DetokenizeBody.parse(load_object(raw))
+    model.check_name(body.model)
+    if len(body.tokens) > _limit(model):
+        raise ApiError(f"There are more than {_limit(model)} tokens.", "tokens")
+    check_tokens(body.tokens, model, "tokens")
+    # Unlike `decode`, the batch call releases the GIL, so streams flow meanwhile.
+    [text] = model.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
+    return dump({"prompt": text})
+
+
+def _limit(model: ServedModel) -> int:
+    return max(MAX_TOKENS, model.max_context)

@@ -1,0 +1,113 @@
+"""How a body is read, and how its first fault is named."""
+
+import json
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+
+from deployments.api.errors import ApiError
+
+# Templates, grammars and serialisers all recurse over what a client sent.
+MAX_DEPTH = 64
+
+Unsupported = dict[str, tuple[object, ...]]
+
+
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"Character {error.start} is a lone surrogate") from None
+    return text
+
+
+def _check_json(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise ValueError("Input holds a lone surrogate, or a number that is not finite") from None
+    return value
+
+
+Text = Annotated[str, AfterValidator(check_unicode)]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_check_json)]
+
+
+class FieldError(ValueError):
+    """Raised by a check of a whole object, to blame one of its fields."""
+
+    def __init__(self, name: str, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
+        self.code = code
+
+
+# A JSON object in which null means absent, and unknown fields are ignored.
+class Schema(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    # Fields that would change the answer, each with the values at which it does not.
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_refuse_unsupported(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("Input should be a JSON object")
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, value in given.items():
+            neutral = cls.unsupported.get(name)
+            if neutral is not None and value not in neutral:
+                advice = f" or set it to {json.dumps(neutral[0])}" if neutral else ""
+                message = f"This field is not supported; leave it out{advice}"
+                raise FieldError(name, message, "unsupported_parameter")
+        return given
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> Self:
+        """Check a body, or raise an `ApiError` that names the first bad field."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise _first_fault(error) from None
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, by_alias=True)
+
+
+def load_object(raw: bytes) -> dict[str, Any]:
+    too_deep = ApiError(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
+    try:
+        # pydantic's own parser refuses a lone surrogate without saying in which field.
+        data = json.loads(raw)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise ApiError("The body should be a JSON object.")
+    # Counting brackets spares a long list of token ids the walk.
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and _is_too_deep(data):
+        raise too_deep
+    return data
+
+
+def _is_too_deep(data: dict[str, Any]) -> bool:
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, (dict, list))
+        ]
+    return bool(level)
+
+
+def _first_fault(error: ValidationError) -> ApiError:
+    fault = error.errors(include_input=False)[0]
+    path, cause, code = fault["loc"], fault.get("ctx", {}).get("error"), None
+    if isinstance(cause, FieldError):
+        path, code = (*path, cause.name), cause.code
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return ApiError(f"{cause or fault['msg']}.", param.removeprefix(".") or None, code=code)
