@@ -29,7 +29,13 @@ class Choices:
         self._emit: Emit | None = None
 
     async def stream(self, emit: Emit) -> None:
-        self._emit = emit
+        turn = asyncio.Lock()
+
+        async def emit_in_turn(events: str, last: bool) -> None:
+            async with turn:  # Or the last events could overtake some that wait for a slow client.
+                await emit(events, last)
+
+        self._emit = emit if len(self._choices) == 1 else emit_in_turn
         await self._run()
 
     async def whole(self) -> str:

@@ -49,7 +49,6 @@ class Exchange(Response):
         self._arrival = perf_counter()
         self._reply_headers = {"x-request-id": self._id}
         self._streaming = False
-        self._writing = asyncio.Lock()  # The choices of a stream take turns.
         self._outcome = CLIENT_LEFT  # until the last write begins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -89,14 +88,13 @@ class Exchange(Response):
             await self._send_json(200, body)
 
     async def _emit(self, events: str, last: bool) -> None:
-        async with self._writing:
-            if not self._streaming:
-                await self._begin(200, _STREAM_HEADERS | self._choices.headers())
-                self._streaming = True
-            if last:
-                await self._end(200, events)
-            elif events:
-                await self._write(events, more=True)
+        if not self._streaming:
+            await self._begin(200, _STREAM_HEADERS | self._choices.headers())
+            self._streaming = True
+        if last:
+            await self._end(200, events)
+        elif events:
+            await self._write(events, more=True)
 
     async def _fail(self, error: ApiError) -> None:
         with suppress(ClientDisconnect):

@@ -4,6 +4,7 @@ import random
 import secrets
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from deployments.api.chat.planner import ChatPlan
 from deployments.api.conversation import Conversation
@@ -156,8 +157,9 @@ def _too_long(model: ServedModel, problem: str, param: str) -> ApiError:
 
 def _sampling(body: GenerationBody, model: ServedModel, grammar: str | None) -> Sampling:
     given = body.model_dump(include=set(SamplingDefaults.model_fields), exclude_none=True)
+    chosen: dict[str, Any] = {"temperature": 1.0, **model.sampling_defaults, **given}
     sampling = Sampling(
-        **{"temperature": 1.0} | model.sampling_defaults | given,
+        **chosen,
         seed=secrets.randbits(63) if body.seed is None else body.seed % 2**63,
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,

@@ -73,7 +73,7 @@ class ChatWriter(Writer):
         if calls := _join_calls(pieces):
             message["content"] = content or None
             message |= self._calls(calls)
-        logprobs = self._logprobs and self._logprobs.for_chat(scores)
+        logprobs = self._logprobs.for_chat(scores) if self._logprobs else None
         return self._choice({"message": message}, logprobs, self._reason(reason))
 
     def opening_events(self, prompt_logprobs: list[Logprob]) -> str:
@@ -82,6 +82,8 @@ class ChatWriter(Writer):
     def events(self, text: str, scores: Sequence[Score]) -> str:
         pieces = self._parser.feed(text) if text else []
         if not (scores and self._logprobs):
+            if len(pieces) == 1 and isinstance(pieces[0], Content):  # Nearly every chunk.
+                return self._text_chunk(pieces[0].text)
             return "".join(map(self._piece_chunk, pieces))
         last = self._delta(pieces[-1]) if pieces else {}
         events = "".join(map(self._piece_chunk, pieces[:-1]))
@@ -186,4 +188,6 @@ class CompletionWriter(Writer):
         return [Score(*row) for row in rows]
 
     def _format(self, scores: Sequence[Score], echoed: list[Score]) -> Json | None:
-        return self._logprobs and self._logprobs.for_completion(scores, len(self._lead), echoed)
+        if self._logprobs is None:
+            return None
+        return self._logprobs.for_completion(scores, len(self._lead), echoed)

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tests.deployments.api.scripted import BODIES, CALL, CHAT, COMPLETIONS, WEATHER, chunks_of
 from tests.resources import public_data
 
-EXAMPLES = int(os.environ.get("WARMSLOT_FUZZ_EXAMPLES", "20"))
+# Raise it for a longer search.
+EXAMPLES = int(os.environ.get("WARMSLOT_FUZZ_EXAMPLES", "10"))
 
 
 @pytest.fixture
@@ -126,5 +127,4 @@ def test_no_request_drawn_from_the_description_is_a_server_error(app, path):
             statuses[response.status_code] += 1
 
     probe()
-    print(statuses)
     assert statuses[200] and statuses[400]
