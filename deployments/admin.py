@@ -1,19 +1,35 @@
 """The routes for operators: health, metrics, replicas, slots and the cache."""
 
+import asyncio
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from deployments.api.endpoints import engine_request
 from deployments.api.errors import ApiError
+from deployments.api.exchange import read_json
+from deployments.api.served_model import ServedModel
+from deployments.engine.interface import UnavailableError
 from deployments.fleet import Fleet
-from deployments.metrics import IngressMetrics, MetricsPage, share_folder
+from deployments.metrics.ingress import IngressMetrics
+from deployments.metrics.page import MetricsPage, share_folder
+from router.explanation import explain
+
+_ANY_GENERATION_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": {"type": "object"}}},
+    }
+}
 
 
-def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIRouter:
+def admin_routes(
+    fleet: Fleet, model: ServedModel, metrics: IngressMetrics, ingress_id: str
+) -> APIRouter:
     routes = APIRouter(tags=["operations"])
 
     @routes.get("/health")
@@ -32,6 +48,8 @@ def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIR
         for replica_id, (folder, families) in answers.items():
             share_folder(families, folders[folder])
             page.add(families, replica=replica_id)
+        for replica_id in fleet.members:
+            page.add_up(replica_id, replica_id in answers)
         page.add(metrics.registry.collect(), ingress=ingress_id)
         return Response(page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -59,6 +77,16 @@ def admin_routes(fleet: Fleet, metrics: IngressMetrics, ingress_id: str) -> APIR
                 for slot in slots
             ]
         }
+
+    @routes.post("/route", openapi_extra=_ANY_GENERATION_BODY)
+    async def route(request: Request) -> dict[str, object]:
+        """Explain where a chat or completions body would go. Runs and changes nothing."""
+        raw = await read_json(request.scope, request.receive)
+        wanted = await asyncio.to_thread(engine_request, raw, model, "explained")
+        try:
+            return explain(fleet.decide(wanted), model.hasher.block_size)
+        except UnavailableError as error:
+            raise ApiError(str(error), status=503) from None
 
     @routes.delete("/cache")
     async def clear() -> dict[str, list[str]]:

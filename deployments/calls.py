@@ -7,12 +7,18 @@ from typing import Any
 
 from grpc import RpcError
 from ray.exceptions import RayError, RayTaskError
+from ray.serve.context import _get_serve_request_context
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments.engine.interface import EngineError, UnavailableError
 
 _FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
+
+
+def current_request_id() -> str:
+    """Return the `x-request-id` of the HTTP request that is being served."""
+    return _get_serve_request_context().request_id
 
 
 class PinnedCalls:

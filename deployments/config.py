@@ -69,6 +69,7 @@ class Settings(BaseModel):
     disk_cache: Size = ByteSize(0)
     disk_cache_dir: Name | None = None
     cache_ram_similarity: Share = 0.5
+    log_requests: bool = True
 
     @property
     def cache_options(self) -> CacheOptions:

@@ -7,16 +7,18 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from cache.chunks import ChunkPlanner
-from deployments.calls import PinnedCalls
+from deployments.calls import PinnedCalls, current_request_id
 from deployments.config import Settings
 from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
-from deployments.metrics import IngressMetrics
+from deployments.metrics.ingress import IngressMetrics
+from deployments.request_log import Trip
 from router.index import ReplicaIndex
 from router.policy import Prompt
-from router.router import Router
+from router.router import Decision, Router
 
 _POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
 _RETRY_SECONDS = 0.2
+_REPAIR_SECONDS = 5  # A snapshot is large.
 
 
 class Fleet:
@@ -31,6 +33,14 @@ class Fleet:
         self._calls = calls
         self._metrics = metrics
         self._followers: dict[str, asyncio.Task[None]] = {}
+        self._suspects: set[str] = set()  # replicas of which the index has predicted too much
+        metrics.replicas.labels("wanted").set(self._num_expected)
+        metrics.replicas.labels("ready").set_function(lambda: len(self.router.replicas))
+
+    @property
+    def members(self) -> list[str]:
+        """The replicas that Ray knows of, whether or not they answer."""
+        return sorted(self._followers)
 
     @property
     def is_healthy(self) -> bool:
@@ -43,26 +53,34 @@ class Fleet:
         for replica_id in replica_ids - self._followers.keys():
             self._followers[replica_id] = asyncio.create_task(self._follow(replica_id))
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def decide(self, request: Request) -> Decision:
         if not self.router.replicas:
             raise UnavailableError("no replica is ready")
-        with self._metrics.routing.time():
-            now = time.monotonic()
-            decision = self.router.decide(
-                Prompt(request.id, request.hashes, len(request.prompt), request.follows), now
-            )
-            self.router.commit(decision)
+        prompt = Prompt(request.id, request.hashes, len(request.prompt), request.follows)
+        return self.router.decide(prompt, time.monotonic())
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        trip = Trip(current_request_id() or request.id)
+        trip.decision = decision = self.decide(request)
+        self.router.commit(decision)
+        trip.routing_s = time.monotonic() - trip.began
+        self._metrics.routing.observe(trip.routing_s)
         replica = decision.chosen.replica
         stream = self._calls.stream(replica.id, "generate", request, decision.proposal)
-        started = False
         try:
             async with aclosing(stream):
                 async for delta in stream:
-                    started = True
+                    if delta.start and "stale" in delta.start.missed:
+                        self._suspects.add(replica.id)
+                    trip.saw(delta)
                     yield delta
+        except EngineError:
+            trip.outcome = "failed"
+            raise
         finally:
-            if not started:  # It may never have arrived, and then no event will settle it.
+            if not trip.start:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
+            trip.log()
 
     async def clear(self) -> list[str]:
         """Empty every replica's cache, and return those that did once the index has heard."""
@@ -91,11 +109,16 @@ class Fleet:
         while True:
             with suppress(EngineError):
                 description = await self._calls.call(replica_id, "describe")
-                replica = ReplicaIndex(replica_id)
+                replica = self.router.new_index(replica_id)
                 await self._poll(replica)
                 self._admit(replica, description)
+                next_repair = 0.0
                 while True:
                     await asyncio.sleep(_POLL_PAUSE_SECONDS)
+                    if replica_id in self._suspects and time.monotonic() > next_repair:
+                        self._suspects.discard(replica_id)
+                        self._metrics.repairs.inc()
+                        replica.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
                     await self._poll(replica)
             self._forget(replica_id)
             await asyncio.sleep(_RETRY_SECONDS)
@@ -111,5 +134,6 @@ class Fleet:
         self.first_contact.set()
 
     def _forget(self, replica_id: str) -> None:
-        self.router.replicas.pop(replica_id, None)
+        self.router.remove(replica_id)
+        self._suspects.discard(replica_id)
         self.descriptions.pop(replica_id, None)

@@ -7,13 +7,14 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments import request_log
 from deployments.admin import admin_routes
 from deployments.api.app import create_app
 from deployments.api.served_model import ServedModel
 from deployments.calls import PinnedCalls
 from deployments.config import Settings
 from deployments.fleet import Fleet
-from deployments.metrics import IngressMetrics
+from deployments.metrics.ingress import IngressMetrics
 from deployments.model_files import fetch_model
 from router import membership
 
@@ -22,6 +23,8 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, replicas: DeploymentHandle[Any]
     ) -> None:
+        if settings.log_requests:
+            request_log.enable()
         metrics = IngressMetrics()
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
         loop = asyncio.get_running_loop()
@@ -32,7 +35,7 @@ class Ingress:
         model = ServedModel.load(model_dir, settings.public_name, max_context, settings.hasher)
         ingress_id = serve.get_replica_context().replica_id.unique_id
         self._app = create_app(fleet, model, metrics)
-        self._app.include_router(admin_routes(fleet, metrics, ingress_id))
+        self._app.include_router(admin_routes(fleet, model, metrics, ingress_id))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

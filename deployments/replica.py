@@ -19,7 +19,7 @@ from deployments.engine.interface import Delta, EngineError, Request, Unavailabl
 from deployments.engine.state import ReplicaState
 from deployments.engines import start_engine
 from deployments.machine import identify_folder
-from deployments.metrics import ReplicaMetrics
+from deployments.metrics.replica import ReplicaMetrics
 from deployments.model_files import fetch_model
 from deployments.peers import Peers
 from router.messages import Load, Proposal, Update
@@ -35,7 +35,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         self._settings = settings
         self._state = ReplicaState(settings.hasher, settings.cache_options)
-        self._metrics = ReplicaMetrics(self._state.planner.width)
+        self._metrics = ReplicaMetrics(self._state)
         model_dir = fetch_model(settings, weights=True)
         self._engine = start_engine(settings, model_dir, self._state, self._metrics)
         self._metrics.watch(self._engine)
@@ -45,7 +45,7 @@ class Replica:
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         self._last_urgent = 0
-        self._state.log.listeners += [self._metrics.on_event, self._on_event]
+        self._state.log.listeners.append(self._on_event)
 
     async def generate(
         self, request: Request, proposal: Proposal, *, replica_id: str
@@ -59,15 +59,15 @@ class Replica:
             async with aclosing(self._engine.generate(request)) as deltas:
                 async for delta in deltas:
                     if delta.start:
-                        delta.start.replica, delta.start.slot = self._id, visit.slot.number
-                        self._state.mark_prefilled(visit)
+                        delta.start.replica = self._id
+                        self._state.begin(visit, delta.start)
                     self._metrics.on_delta(visit, delta)
                     output += delta.tokens
                     if delta.finish_reason:
                         break
                     yield delta
         finally:
-            self._state.finish(visit, output, time.monotonic())
+            self._metrics.on_finish(self._state.finish(visit, output, time.monotonic()))
         yield delta  # Only now, so that the client's next turn finds its slot idle.
 
     async def poll(self, since: int | None, *, replica_id: str) -> Update:

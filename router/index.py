@@ -8,6 +8,7 @@ from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Slot, Sto
 from cache.hashing import BlockHash, count_held
 from cache.rates import Rates
 from router.messages import Load, Update
+from router.misses import Evictions
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +25,9 @@ class Match:
 class ReplicaIndex:
     """A router's picture of one replica."""
 
-    def __init__(self, replica_id: str) -> None:
+    def __init__(self, replica_id: str, evictions: Evictions | None = None) -> None:
         self.id = replica_id
+        self._evictions = Evictions() if evictions is None else evictions
         self.seq: int | None = None  # None asks for a snapshot
         self.load = Load()
         self.rates = Rates()
@@ -95,6 +97,7 @@ class ReplicaIndex:
                 self._tiers[event.tier].update(event.hashes)
             case Removed():
                 self._tiers[event.tier].difference_update(event.hashes)
+                self._evictions.add(event.hashes)
             case Cleared():
                 self._tiers[event.tier].clear()
             case Slot():

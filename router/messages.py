@@ -1,11 +1,12 @@
 """What a router and a replica tell each other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cache.chunks import Peer
 from cache.events import Event
 from cache.rates import Rates
+from router.misses import Belief
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,3 +39,4 @@ class Proposal:
     slot: int | None = None
     num_common: int = 0  # leading blocks that other conversations share
     peer: Peer | None = None  # who has more of the prompt
+    belief: Belief = field(default_factory=Belief)

@@ -80,6 +80,7 @@ class DiskTier:
             with self._lock:
                 self._announce(self.keys - {chunk.key})
             return False
+        self._observer.loaded("disk", chunk.key)
         return True
 
     def touch(self, untils: Sequence[tuple[BlockHash, float]]) -> None:
@@ -158,7 +159,7 @@ class DiskTier:
             num_tokens = len(payload) // self._spec.bytes_per_token
             write_chunk(folder.path / name, self._spec.fingerprint, chunk.key, num_tokens, payload)
             folder.stamp(name, until_ns)
-            self._observer.saved("disk", num_tokens)
+            self._observer.saved("disk", chunk.key, num_tokens)
 
     def _written(self, key: BlockHash, future: Future[bool]) -> None:
         with self._lock:

@@ -130,6 +130,7 @@ class ChunkStore:
         with self._lock:
             if (frame := self._ram_frames.get(chunk.key)) is not None:
                 self.frames.acquire(frame)
+                self._observer.loaded("ram", chunk.key)
                 return frame, "ram"
             on_disk = self.locate(chunk.key) == "disk"
         if self.disk and on_disk:
@@ -172,7 +173,7 @@ class ChunkStore:
         if evicted is not None:
             self.frames.release(self._ram_frames.pop(evicted))
         if evicted != chunk.key:
-            self._observer.saved("ram", num_bytes // self.spec.bytes_per_token)
+            self._observer.saved("ram", chunk.key, num_bytes // self.spec.bytes_per_token)
 
     def _fill(self, read: Callable[[memoryview], bool], seconds: float) -> int | None:
         """Read into a new frame. A read that is late keeps its frame until it does end."""

@@ -11,6 +11,8 @@ from cache.events import Source
 from cache.hashing import BlockHash
 from cache.tiers.store import ChunkStore
 from router.messages import Load
+from router.misses import Cause, Findings
+from router.similarity import Reason
 
 FinishReason = Literal["stop", "length"]
 
@@ -86,8 +88,12 @@ class Start:
     """Where a request runs, and what it found there."""
 
     found: dict[Source, int]  # prompt tokens that needed no computing, by where they came from
+    findings: Findings = field(default_factory=Findings)
+    # The replica adds the next four.
     replica: str = ""
     slot: int | None = None
+    reason: Reason = "none"
+    missed: dict[Cause, int] = field(default_factory=dict)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second token on
 
     @property

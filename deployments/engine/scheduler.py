@@ -14,6 +14,7 @@ from deployments.engine.state import ReplicaState
 from deployments.engine.step import Result, Span, Step
 from deployments.engine.transfers import Restoring, Transfers
 from router.messages import Load
+from router.misses import Findings
 
 _rank = attrgetter("rank")
 
@@ -94,7 +95,10 @@ class Scheduler:
                 news[span.request.id] = EngineError(result.error)
                 self.remove(span.request.id, now)
                 continue
-            self._advance(sequence, span.start + len(span.tokens), now)
+            end = span.start + len(span.tokens)
+            if span.start < sequence.num_ever_computed:
+                self._state.num_recomputed += min(end, sequence.num_ever_computed) - span.start
+            self._advance(sequence, end, now)
             if span.targets:
                 sequence.prompt_logprobs[span.start :] = result.prompt_logprobs
             if span.samples:
@@ -146,6 +150,7 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence, now: float) -> None:
+        sequence.num_ever_computed = max(sequence.num_ever_computed, sequence.num_computed)
         self._release(sequence, now)
         insort(self.waiting, sequence, key=_rank)
         self.num_preemptions += 1
@@ -189,7 +194,12 @@ class Scheduler:
         sequence.blocks = cached + self.pool.allocate(num_new)
         sequence.num_computed = len(cached) * self._block_size
         wanted = range(len(cached), self._num_reusable(sequence))
-        sequence.is_restoring = self.transfers.restore(sequence, wanted, now)
+        planned = self.transfers.restore(sequence, wanted, now)
+        sequence.is_restoring = planned > len(cached)
+        if not sequence.start:
+            on_device = count_held(sequence.hashes, self.pool.by_hash, len(cached))
+            available = self._state.count_available(sequence.hashes, on_device)
+            sequence.findings = Findings(available, planned)
         if not sequence.is_restoring:
             sequence.start = sequence.start or Start({"device": sequence.num_computed})
         self.waiting.remove(sequence)
@@ -216,6 +226,7 @@ class Scheduler:
         delta = Delta(logprobs=result.logprobs)
         if sequence.start and not sequence.num_generated:
             delta.start = sequence.start
+            delta.start.findings = sequence.findings
             delta.start.prompt_logprobs = sequence.prompt_logprobs
         for token in result.tokens:
             delta.tokens.append(token)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from cache.hashing import BlockHash
 from deployments.engine.interface import FinishReason, Logprob, Request, Start
+from router.misses import Findings
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +17,8 @@ class Sequence:
     # Tokens with committed KV. This one counter governs hashing, events and saves.
     num_computed: int = 0
     num_saved: int = 0  # tokens whose whole chunks have been offered to the tiers
+    num_ever_computed: int = 0  # before its preemptions
+    findings: Findings = field(default_factory=Findings)
     awaited_sibling: bool = False
     is_restoring: bool = False
     is_caching: bool = True  # until the cache is cleared under it

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from cache.chunks import ChunkPlanner, Peer, Restore
 from cache.events import Accepted, EventLog, Prefilled, Slot, Source
@@ -13,8 +14,9 @@ from cache.rates import RateMeter
 from cache.slots import SlotTable
 from cache.tiers.copying import Copied
 from cache.tiers.interface import NoTiers, Tiers
-from deployments.engine.interface import Request
+from deployments.engine.interface import Request, Start
 from router.messages import Load, Proposal, Update
+from router.misses import Belief, attribute
 from router.similarity import SlotChoice, SlotChooser
 
 
@@ -24,6 +26,7 @@ class Visit:
 
     request: Request
     slot: SlotChoice
+    belief: Belief
     prefilled: bool = False
 
 
@@ -47,6 +50,7 @@ class ReplicaState:
         self.slots = SlotTable(options.slots, self.log, self.leases)
         self.planner = ChunkPlanner(hasher.block_size, options.chunk_size)
         self.rates = RateMeter()
+        self.num_recomputed = 0  # tokens, after preemptions
         # The engine sets these two, since it alone knows what a chunk of its KV is.
         self.tiers: Tiers = NoTiers()
         self.spill: Callable[[Sequence[BlockHash], float], None] = lambda chain, until: None
@@ -65,21 +69,40 @@ class ReplicaState:
                 self._park(before, self.slots.slots[slot.number], now)
             self.tiers.touch(self.planner.keys(request.hashes), now)
             self.log.emit(Accepted(request.id))
-        return Visit(request, slot)
+        return Visit(request, slot, proposal.belief)
 
-    def mark_prefilled(self, visit: Visit) -> None:
+    def begin(self, visit: Visit, start: Start) -> None:
+        """Complete what the engine reports with a request's first token."""
+        start.slot, start.reason = visit.slot.number, visit.slot.reason
+        num_tokens, block_size = len(visit.request.prompt), self.hasher.block_size
+        start.missed = attribute(
+            num_tokens, start.cached_tokens, start.findings, visit.belief, block_size
+        )
+        self._mark_prefilled(visit)
+
+    def count_available(self, hashes: Sequence[BlockHash], num_on_device: int) -> int:
+        """Count the leading blocks that the device and then the tiers have."""
+        width = self.planner.width
+        with self.lock:
+            keys = self.planner.keys(hashes)[num_on_device // width :]
+            num_chunks = sum(1 for _ in takewhile(self.tiers.locate, keys))
+        return max(num_on_device, (num_on_device // width + num_chunks) * width)
+
+    def _mark_prefilled(self, visit: Visit) -> None:
         with self.lock:
             if not visit.prefilled:
                 visit.prefilled = True
                 self.log.emit(Prefilled(visit.request.id))
 
-    def finish(self, visit: Visit, output: Sequence[int], now: float) -> None:
-        self.mark_prefilled(visit)
+    def finish(self, visit: Visit, output: Sequence[int], now: float) -> list[BlockHash]:
+        """End a visit, and return the chain of its prompt and output."""
+        self._mark_prefilled(visit)
         chain = self._chain(visit.request, output)
         with self.lock:
             if visit.slot.number is not None:
                 self.slots.release(visit.slot.number, chain, len(visit.request.hashes), now)
             self.tiers.touch(self.planner.keys(chain), now)
+        return chain
 
     def plan_restore(
         self, hashes: Sequence[BlockHash], wanted: range, peer: Peer | None, now: float

@@ -60,13 +60,13 @@ class Transfers:
         self.num_saving -= 1
         self._pool.release(save.blocks)
 
-    def restore(self, sequence: Sequence, wanted: range, now: float) -> bool:
-        """Begin to fill a sequence's `wanted` blocks by copy, if any can be had that way."""
+    def restore(self, sequence: Sequence, wanted: range, now: float) -> int:
+        """Begin to fill a sequence's `wanted` blocks by copy, and return where that will end."""
         plan = self._state.plan_restore(sequence.hashes, wanted, sequence.request.peer, now)
         if plan.chunks:
             self._pool.acquire(sequence.blocks[plan.start : plan.stop])
             self.due.append(Restoring(plan, sequence, sequence.blocks))
-        return bool(plan.chunks)
+        return plan.stop
 
     def end_restore(self, restoring: Restoring) -> None:
         self._pool.release(restoring.blocks[restoring.plan.start : restoring.plan.stop])

@@ -1,7 +1,6 @@
 """The real router in front of toy replicas."""
 
 from cache.chunks import ChunkPlanner
-from router.index import ReplicaIndex
 from router.policy import Prompt
 from router.router import Router
 from tests.deployments.engine.toy import ToyReplica, make_request
@@ -14,7 +13,7 @@ class ToyCluster:
         self.replicas = {
             str(n): ToyReplica(similarity=similarity, **options) for n in range(num_replicas)
         }
-        self.router.replicas = {name: ReplicaIndex(name) for name in self.replicas}
+        self.router.replicas = {name: self.router.new_index(name) for name in self.replicas}
         self.now = 0.0
         self.deliver_events()
 
@@ -24,9 +23,9 @@ class ToyCluster:
             update = replica.state.update(index.seq, replica.scheduler.load(), replica.now)
             index.apply(update, self.now)
 
-    def send(self, prompt, max_tokens=1):
+    def send(self, prompt, max_tokens=1, **fields):
         """Route a request, with no event coming back. Returns its replica's name and its visit."""
-        request = make_request(self.replicas["0"].hasher, prompt, max_tokens)
+        request = make_request(self.replicas["0"].hasher, prompt, max_tokens, **fields)
         decision = self.router.decide(Prompt(request.id, request.hashes, len(prompt)), self.now)
         self.router.commit(decision)
         name = decision.chosen.replica.id

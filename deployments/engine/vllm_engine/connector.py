@@ -105,7 +105,7 @@ class WarmslotConnector(KVConnectorBase_V1, SupportsHMA):
             return
         names, rank = sorted(groups[0].layer_names), get_tensor_model_parallel_rank()
         kv = KVBlocks([kv_caches[name] for name in names], self._kv_cache_config.num_blocks, rank)
-        self._worker = CopyWorker(kv, self._service, self._block_size, rank)
+        self._worker = CopyWorker(kv, self._service, rank)
         num_ranks, layer = (
             self._vllm_config.parallel_config.tensor_parallel_size,
             kv_caches[names[0]],

@@ -33,6 +33,7 @@ from deployments.engine.vllm_engine.bridge import EventBridge
 from deployments.engine.vllm_engine.sampling import read_logprobs, sampling_params
 from deployments.engine.vllm_engine.service import Geometry, TierService
 from router.messages import Load
+from router.misses import Findings
 
 _MIN_MEASURED_TOKENS = 64
 
@@ -86,8 +87,10 @@ class VllmEngine:
         arrival, size = time.monotonic(), self._state.hasher.block_size
         with self._state.lock:
             self._service.requests[request.id] = request
-            num_cached = count_held(request.hashes, self._bridge.translator.held) * size
-        self._prefilling[request.id] = len(request.prompt) - num_cached
+            self._service.starts[request.id] = Start({})
+            num_cached = count_held(request.hashes, self._bridge.translator.held)
+            available = self._state.count_available(request.hashes, num_cached)
+        self._prefilling[request.id] = len(request.prompt) - num_cached * size
         try:
             outputs = self._llm.generate(
                 tokens_input(request.prompt, cache_salt=request.salt or None),
@@ -96,7 +99,10 @@ class VllmEngine:
             )
             async with aclosing(outputs):  # Closing them aborts the request.
                 async for output in outputs:
-                    yield self._delta(request, output, arrival)
+                    delta = self._delta(request, output, arrival)
+                    if delta.start and request.prompt_logprobs:  # vLLM passed over every cache.
+                        delta.start.findings = Findings(available)
+                    yield delta
         except EngineError:
             raise
         except (ValueError, VLLMClientError) as error:
@@ -107,8 +113,7 @@ class VllmEngine:
         finally:
             self._prefilling.pop(request.id, None)
             with self._state.lock:
-                del self._service.requests[request.id]
-                self._service.found.pop(request.id, None)
+                del self._service.requests[request.id], self._service.starts[request.id]
 
     def load(self) -> Load:
         num_requests = len(self._service.requests)
@@ -191,8 +196,9 @@ class VllmEngine:
         if request.logprobs is not None:
             delta.logprobs = read_logprobs(delta.tokens, completion.logprobs, request.logprobs)
         if self._prefilling.pop(request.id, None) is not None:
-            restored = self._service.found.get(request.id)
-            delta.start = Start(restored or {"device": output.num_cached_tokens or 0})
+            delta.start = self._service.starts[request.id]
+            restored = delta.start.found
+            delta.start.found = restored or {"device": output.num_cached_tokens or 0}
             if request.prompt_logprobs:
                 delta.start.prompt_logprobs = read_logprobs(
                     request.prompt[1:], output.prompt_logprobs[1:], request.logprobs or 0

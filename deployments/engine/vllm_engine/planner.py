@@ -19,6 +19,7 @@ class _Tracked:
     request: Any  # vLLM's
     hashes: list[BlockHash] = field(default_factory=list)
     num_saved: int = 0
+    num_ever_computed: int = 0
     is_running: bool = False
     is_saving: bool = False
     may_restore: bool = True  # Once for each admission, or a failing source is tried for ever.
@@ -73,6 +74,10 @@ class JobPlanner:
             request, tracked.is_running = tracked.request, True
             # Drafts, and tokens that are not yet sampled, lie beyond `num_tokens`.
             num_computed = min(request.num_computed_tokens + num_tokens, request.num_tokens)
+            num_again = min(num_computed, tracked.num_ever_computed) - request.num_computed_tokens
+            if num_again > 0:
+                self._service.recomputed(num_again)
+            tracked.num_ever_computed = max(tracked.num_ever_computed, num_computed)
             self._save(tracked, num_computed, blocks_of)
         jobs, self._jobs = self._jobs, Jobs()
         jobs.preempts = bool(preempted)

@@ -12,8 +12,9 @@ from cache.hashing import BlockHash
 from cache.tiers.copying import Copied
 from cache.tiers.frames import Arena
 from cache.tiers.store import ChunkStore
-from deployments.engine.interface import Request
+from deployments.engine.interface import Request, Start
 from deployments.engine.state import ReplicaState
+from router.misses import Findings
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class TierService:
 
     def __init__(self, state: ReplicaState, open_store: Callable[[Geometry], ChunkStore]) -> None:
         self.requests: dict[str, Request] = {}
-        self.found: dict[str, dict[Source, int]] = {}  # for the requests that had a restore
+        self.starts: dict[str, Start] = {}  # as far as the connector knows them
         self._state = state
         self._open_store = open_store
         self._lock = threading.Lock()
@@ -61,15 +62,23 @@ class TierService:
                 self._ranks = threading.Barrier(geometry.num_ranks)
 
     def plan_restore(self, request_id: str, hashes: Sequence[BlockHash], wanted: range) -> Restore:
-        request = self.requests.get(request_id)
-        peer = request.peer if request else None
-        return self._state.plan_restore(hashes, wanted, peer, time.monotonic())
+        with self._state.lock:
+            request = self.requests.get(request_id)
+            if request and not self.starts[request_id].found:
+                available = self._state.count_available(hashes, wanted.start)
+                self.starts[request_id].findings = Findings(available)
+            peer = request.peer if request else None
+            return self._state.plan_restore(hashes, wanted, peer, time.monotonic())
 
-    def restored(self, request_id: str, num_on_device: int, copies: list[Copied]) -> None:
+    def restored(self, request_id: str, blocks: range, copies: list[Copied]) -> None:
         with self._state.lock:
             found = self._state.record_copies(copies, time.monotonic())
-            if request_id in self.requests:
-                self.found.setdefault(request_id, {"device": num_on_device, **found})
+            if (start := self.starts.get(request_id)) and not start.found:
+                start.found = {"device": blocks.start * self._state.hasher.block_size, **found}
+                start.findings = Findings(start.findings.available, blocks.stop)
+
+    def recomputed(self, num_tokens: int) -> None:
+        self._state.num_recomputed += num_tokens
 
     def begin_save(self, chunk: Chunk) -> int | None:
         if self._ranks.wait() == 0:  # Each rank saves on one thread, and in the same order.

@@ -42,8 +42,8 @@ class _LoadStore:
 
 
 class CopyWorker:
-    def __init__(self, kv: KVBlocks, store: Remote, block_size: int, rank: int) -> None:
-        self._kv, self._remote, self._block_size, self._rank = kv, store, block_size, rank
+    def __init__(self, kv: KVBlocks, store: Remote, rank: int) -> None:
+        self._kv, self._remote, self._rank = kv, store, rank
         self._saver = ThreadPoolExecutor(1, "chunk-save")  # One, so that heads precede tails.
         self._loaders = ThreadPoolExecutor(4, "chunk-load")
         self._saving: dict[str, Future[None]] = {}
@@ -93,6 +93,6 @@ class CopyWorker:
         store: Any = _LoadStore(remote, job.vllm_id)
         copies = restore_chunks(store, job.plan, copy_in)
         if self._rank == 0:
-            remote.restored(job.request_id, job.plan.start * self._block_size, copies)
+            remote.restored(job.request_id, range(job.plan.start, job.plan.stop), copies)
         num_filled = job.plan.start + sum(num_blocks for _, num_blocks, _ in copies)
         return job.blocks[num_filled : job.plan.stop]

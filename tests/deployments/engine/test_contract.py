@@ -3,18 +3,21 @@
 import asyncio
 import json
 import threading
+import time
 from contextlib import aclosing
 
 import pytest
 import pytest_asyncio
 
 from cache.chunks import Peer
+from cache.rates import RateMeter
 from deployments.config import Settings
 from deployments.engine.interface import EngineError, Sampling
 from deployments.engine.state import ReplicaState
 from deployments.engines import start_engine
-from deployments.metrics import ReplicaMetrics
+from deployments.metrics.replica import ReplicaMetrics
 from router.index import ReplicaIndex
+from router.misses import Belief, attribute
 from tests.deployments.engine.torch_engine.engines import HASHER, answer, generate
 from tests.deployments.engine.toy import make_request
 from tests.reference import TEXTS, greedy, logprobs, penalised, tokenizer
@@ -29,8 +32,7 @@ class Replica:
         sizes = {"kv_cache_tokens": 16 * NUM_BLOCKS, "chunk_size": 16, "threads": 1}
         settings = Settings(engine=name, device="cpu", dtype="float32", **sizes)
         self.state = ReplicaState(HASHER, settings.cache_options)
-        self.metrics = ReplicaMetrics(1)
-        self.state.log.listeners.append(self.metrics.on_event)
+        self.metrics = ReplicaMetrics(self.state)
         self.engine = start_engine(settings, model_dir, self.state, self.metrics)
         self._index = ReplicaIndex("replica")
 
@@ -256,3 +258,28 @@ async def test_a_seed_repeats_a_draw_and_the_filters_narrow_it(replica):
     draws = await asyncio.gather(draw(seed=1), draw(seed=2), draw(top_k=1), draw(min_p=1.0))
     assert await draw(seed=1) == draws[0] != draws[1]
     assert draws[2:] == [expected[:6]] * 2
+
+
+async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(replica, monkeypatch):
+    async def missed(belief=Belief(), **fields):  # noqa: B008
+        _, start = await generate(replica.engine, [5] * 70, 1, **fields)
+        await replica.idle()
+        return attribute(70, start.cached_tokens, start.findings, belief, 16)
+
+    monkeypatch.setattr(replica.state, "rates", RateMeter())
+    assert await missed(Belief(1, 2, 3), salt="a") == {
+        "partial": 6,
+        "stale": 16,
+        "misrouted": 16,
+        "evicted": 16,
+        "new": 16,
+    }
+    assert await missed(peer=Peer("gone", 3)) == {"partial": 6, "load_failed": 48, "new": 16}
+    assert await missed(Belief(4)) == {"partial": 6}
+    assert await missed(Belief(4), logprobs=0, prompt_logprobs=True) == {
+        "partial": 6,
+        "bypassed": 64,
+    }
+    await replica.engine.clear()
+    replica.state.rates.copied("ram", 1, 100.0, time.monotonic())
+    assert await missed(Belief(4)) == {"partial": 6, "bypassed": 64}

@@ -121,3 +121,12 @@ def test_a_replica_with_less_room_shortens_the_answer_or_refuses_the_prompt():
     assert [fit(request, room).max_tokens for room in (11, 50, 500)] == [1, 40, 100]
     with pytest.raises(InvalidRequestError, match="10 tokens"):
         fit(request, 10)
+
+
+def test_work_redone_after_a_preemption_is_counted_apart():
+    replica = ToyReplica(num_blocks=6)
+    for letter in "ABC":
+        replica.add(letters(letter), 60)
+    replica.drain()
+    assert replica.state.num_recomputed == replica.num_computed - 3 * (16 + 59) > 0
+    assert [start.missed for start in replica.starts.values()] == [{"partial": 16}] * 3

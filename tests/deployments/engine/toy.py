@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from dataclasses import replace
 from itertools import count
 from zlib import crc32
 
@@ -14,7 +15,7 @@ from deployments.engine.scheduler import Limits, Scheduler
 from deployments.engine.state import CacheOptions, ReplicaState
 from deployments.engine.step import Result
 from deployments.engine.transfers import Save
-from deployments.metrics import ReplicaMetrics
+from deployments.metrics.replica import ReplicaMetrics
 from router.messages import Proposal
 
 _ids = count()
@@ -65,8 +66,7 @@ class ToyReplica:
         self.hasher = BlockHasher(block_size, algorithm)
         options = CacheOptions(chunk_size, slots, similarity, ram_similarity)
         self.state = state = ReplicaState(self.hasher, options)
-        self.metrics = ReplicaMetrics(state.planner.width)
-        state.log.listeners.append(self.metrics.on_event)
+        self.metrics = ReplicaMetrics(state)
         self.store = state.tiers = ChunkStore(
             ChunkSpec(bytes(32), chunk_size, 4),
             TierLimits(ram_chunks * chunk_size * 4, *disk),
@@ -82,6 +82,7 @@ class ToyReplica:
         self.num_computed = 0
 
     def submit(self, request, proposal=Proposal()):  # noqa: B008
+        request = replace(request, peer=request.peer or proposal.peer)
         self.scheduler.add(request, self.now)
         self.visits[request.id] = visit = self.state.accept(request, proposal, self.now)
         return visit
@@ -102,7 +103,7 @@ class ToyReplica:
             self.outputs[request_id] += delta.tokens
             if delta.start:
                 self.starts[request_id] = delta.start
-                self.state.mark_prefilled(self.visits[request_id])
+                self.state.begin(self.visits[request_id], delta.start)
             if delta.finish_reason:
                 self.abort(request_id)
         if self.copies_at_once:

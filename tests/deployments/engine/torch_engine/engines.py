@@ -7,7 +7,7 @@ from deployments.engine.scheduler import Limits
 from deployments.engine.state import CacheOptions, ReplicaState
 from deployments.engine.torch_engine.engine import TorchEngine
 from deployments.engines import start_engine
-from deployments.metrics import ReplicaMetrics
+from deployments.metrics.replica import ReplicaMetrics
 from tests.deployments.engine.toy import make_request
 
 HASHER = BlockHasher(16)
@@ -29,7 +29,7 @@ class Engines:
     def configure(self, settings, model_dir):
         """Start an engine as a replica does."""
         state = ReplicaState(settings.hasher, settings.cache_options)
-        self._started.append(start_engine(settings, model_dir, state, ReplicaMetrics(1)))
+        self._started.append(start_engine(settings, model_dir, state, ReplicaMetrics(state)))
         return self._started[-1]
 
     def close(self):

@@ -15,7 +15,7 @@ from deployments.engine.vllm_engine.blocks import KVBlocks
 from deployments.engine.vllm_engine.service import Geometry, TierService
 from deployments.engine.vllm_engine.worker import CopyWorker, Jobs, LoadJob
 from deployments.engines.sizing import open_store
-from deployments.metrics import ReplicaMetrics
+from deployments.metrics.replica import ReplicaMetrics
 
 NUM_BLOCKS = 8
 
@@ -52,14 +52,15 @@ def test_copies_round_trip_between_all_of_vllms_layouts(dtype, split):
 @pytest.mark.parametrize("ram_cache", ["1MiB", 0])
 def test_each_rank_gets_its_own_shard_back(tmp_path, ram_cache):
     settings = Settings(ram_cache=ram_cache, disk_cache="1MiB", disk_cache_dir=str(tmp_path))
-    state, metrics = ReplicaState(BlockHasher(16), CacheOptions(chunk_size=32)), ReplicaMetrics(2)
+    state = ReplicaState(BlockHasher(16), CacheOptions(chunk_size=32))
+    metrics = ReplicaMetrics(state)
     layers = [make_layers(seed=rank) for rank in range(2)]
     shards = [KVBlocks(layers[rank], NUM_BLOCKS, rank) for rank in range(2)]
     spec = ChunkSpec(bytes(32), 32, 2 * shards[0].block_bytes // 16)
     service = TierService(state, lambda _: open_store(settings, state, metrics, spec))
     service.open(Geometry(None, 0, num_ranks=2))
     host = Host(service)
-    workers = [CopyWorker(shards[rank], Remote(host.address), 16, rank) for rank in range(2)]
+    workers = [CopyWorker(shards[rank], Remote(host.address), rank) for rank in range(2)]
 
     hashes = state.hasher.hash(range(64))
     first, second = state.planner.saves(hashes, 0, 64)

@@ -1,0 +1,1 @@
+"""The Prometheus metrics. docs/metrics.md describes each."""
