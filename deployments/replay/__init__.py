@@ -1,0 +1,1 @@
+"""Replaying traffic: through a simulated cluster, or against a live server."""

@@ -1,0 +1,21 @@
+"""Traffic without its text: what any trace is read into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cache.hashing import BlockHash
+
+
+@dataclass(frozen=True, slots=True)
+class TraceRequest:
+    time_s: float
+    hashes: Sequence[BlockHash]  # chained, one for each whole block of the prompt
+    num_tokens: int  # at least 1
+    num_output: int  # at least 1
+    answer_hashes: Sequence[BlockHash] = ()  # the blocks that the answer completes, where known
+
+
+@dataclass(frozen=True)
+class Trace:
+    block_size: int
+    requests: Sequence[TraceRequest]  # in order of time, from 0
