@@ -1,0 +1,1 @@
+"""The Grafana dashboard, the alerts, and a compose file that shows them."""
