@@ -1,0 +1,82 @@
+"""The claude-code format: a coding agent's conversation a file, with its subagents nested."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from deployments.replay.readers.blocks import (
+    BlockIds,
+    BlockSize,
+    Count,
+    chain_ids,
+    check_id_count,
+    ids_per_block,
+)
+from deployments.replay.readers.rows import Record, Row
+from deployments.replay.trace import Trace, TraceRequest
+
+# Files share no clock, so their starts are spread evenly over this time.
+STAGGER_S = 600
+# The files' own blocks of 64 tokens make a simulation several times as slow.
+_COARSE_BLOCK_SIZE = 512
+
+
+class _Entry(Record):
+    """A request, or a subagent whose `requests` are timed from its `t`."""
+
+    t: float
+    num_input: Count = Field(0, alias="in")
+    num_output: Count = Field(0, alias="out")
+    hash_ids: BlockIds = Field([])
+    requests: list["_Entry"] | None = None
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        needed = {"num_input", "num_output", "hash_ids"}
+        if self.requests is None and not needed <= self.model_fields_set:
+            raise ValueError('A request needs "in", "out" and "hash_ids"')
+        return self
+
+
+class _Conversation(Record):
+    block_size: BlockSize = 64
+    requests: list[_Entry]
+
+
+def read_claude_code(rows: Sequence[Row], block_size: int | None) -> Trace:
+    if block_size is None:
+        own_size = rows[0].parse(_Conversation).block_size
+        block_size = own_size * max(_COARSE_BLOCK_SIZE // own_size, 1)
+    requests = [
+        request
+        for index, row in enumerate(rows)
+        for request in _convert(row, block_size, str(index), STAGGER_S * index / len(rows))
+    ]
+    return Trace(block_size, requests)
+
+
+def _convert(row: Row, block_size: int, scope: str, start_s: float) -> Iterator[TraceRequest]:
+    conversation = row.parse(_Conversation)
+    width = ids_per_block(conversation.block_size, block_size)
+    timed = list(_flatten(conversation.requests, 0))
+    first_s = min((time_s for time_s, _ in timed), default=0)
+    for time_s, entry in timed:
+        try:
+            check_id_count(entry.hash_ids, entry.num_input, conversation.block_size)
+        except ValueError as error:
+            raise row.error(f"the request at t={entry.t}: {error}") from None
+        yield TraceRequest(
+            time_s=start_s + time_s - first_s,
+            hashes=chain_ids(entry.hash_ids, width, scope)[: entry.num_input // block_size],
+            num_tokens=max(entry.num_input, 1),
+            num_output=max(entry.num_output, 1),
+        )
+
+
+def _flatten(entries: Sequence[_Entry], start_s: float) -> Iterator[tuple[float, _Entry]]:
+    for entry in entries:
+        if entry.requests is None:
+            yield start_s + entry.t, entry
+        else:
+            yield from _flatten(entry.requests, start_s + entry.t)
