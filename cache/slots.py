@@ -1,5 +1,6 @@
 """One replica's slots and their leases."""
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from dataclasses import replace
 from math import log2
@@ -8,9 +9,16 @@ from cache.events import Event, EventLog, Slot
 from cache.eviction import Leases
 from cache.hashing import BlockHash, count_shared
 
+# The length of an answer says something about whether its conversation goes on.
+OUTPUT_EDGES = (32, 128, 256, 512)
+# A prompt's blocks are safe while it runs, and this covers its wait for admission.
+_WAITING_SECONDS = 10
 
-def lease_seconds(turns: int) -> float:
-    """First use earns a short lease, and each return a longer one."""
+
+def lease_seconds(turns: int, num_output: int, learned: Sequence[float]) -> float:
+    """Until the router has learned better, a first use earns a short lease and a return more."""
+    if learned:
+        return learned[bisect_right(OUTPUT_EDGES, num_output)]
     return 30 + 200 * log2(min(turns, 16))
 
 
@@ -18,7 +26,9 @@ def taken(slot: Slot, prompt: Sequence[BlockHash], continues: bool, now: float) 
     """Return the state of a slot once a request with this prompt holds it."""
     turns = slot.turns + (not slot.num_requests) if continues else 1  # A sibling is no return.
     slot = replace(slot, turns=turns, num_requests=slot.num_requests + 1, last_used=now)
-    lease_end = now + lease_seconds(turns)
+    lease_end = now + _WAITING_SECONDS
+    if continues:
+        lease_end = max(lease_end, slot.lease_end)
     if continues and len(prompt) < slot.num_prompt_blocks:  # A contained prompt shortens nothing.
         return replace(slot, lease_end=lease_end)
     return replace(slot, chain=prompt, num_prompt_blocks=len(prompt), lease_end=lease_end)
@@ -27,6 +37,7 @@ def taken(slot: Slot, prompt: Sequence[BlockHash], continues: bool, now: float) 
 class SlotTable:
     def __init__(self, num_slots: int, log: EventLog, leases: Leases) -> None:
         self.slots = [Slot(number) for number in range(num_slots)]
+        self._ends = [slot.lease_end for slot in self.slots]  # sorted
         self._log = log
         self._leases = leases
         log.sources.append(self._snapshot)
@@ -35,7 +46,12 @@ class SlotTable:
         self._set(taken(self.slots[number], prompt, continues, now))
 
     def release(
-        self, number: int, chain: Sequence[BlockHash], num_prompt_blocks: int, now: float
+        self,
+        number: int,
+        chain: Sequence[BlockHash],
+        num_prompt_blocks: int,
+        seconds: float,
+        now: float,
     ) -> None:
         """End a request, whose `chain` is its prompt and its answer, and restart the lease."""
         slot = self.slots[number]
@@ -47,9 +63,14 @@ class SlotTable:
                 chain=chain if answers_last_prompt else slot.chain,
                 num_requests=slot.num_requests - 1,
                 last_used=now,
-                lease_end=now + lease_seconds(slot.turns),
+                lease_end=now + seconds
+                if answers_last_prompt
+                else max(slot.lease_end, now + seconds),
             )
         )
+
+    def count_leases(self, now: float) -> int:
+        return len(self._ends) - bisect_right(self._ends, now)
 
     def clear(self) -> None:
         for slot in self.slots:
@@ -63,6 +84,8 @@ class SlotTable:
         self._leases.hold(slot.chain[kept:])
         self._leases.extend(slot.chain, slot.lease_end)
         self._leases.drop(old_chain[kept:])
+        del self._ends[bisect_left(self._ends, self.slots[slot.number].lease_end)]
+        insort(self._ends, slot.lease_end)
         self.slots[slot.number] = slot
         self._log.emit(slot)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -19,6 +18,14 @@ from deployments.metrics.ingress import IngressMetrics
 from deployments.metrics.page import MetricsPage, share_folder
 from router.explanation import explain
 
+_LOAD_FIELDS = (
+    "num_running",
+    "num_waiting",
+    "queued_tokens",
+    "free_blocks",
+    "cached_blocks",
+    "used_blocks",
+)
 _ANY_GENERATION_BODY = {
     "requestBody": {
         "required": True,
@@ -60,7 +67,7 @@ def admin_routes(
         return {
             "replicas": [
                 fleet.descriptions[replica_id]
-                | {name: value for name, value in asdict(load).items() if name != "exports"}
+                | {name: getattr(load, name) for name in _LOAD_FIELDS}
                 | {"indexed_blocks": len(fleet.router.replicas[replica_id].device)}
                 for replica_id, load in loads.items()
                 if replica_id in fleet.descriptions

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import secrets
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -69,7 +70,15 @@ class Settings(BaseModel):
     disk_cache: Size = ByteSize(0)
     disk_cache_dir: Name | None = None
     cache_ram_similarity: Share = 0.5
+    routing: Literal["warmslot", "round-robin"] = "warmslot"
     log_requests: bool = True
+    record_trace: Name | None = None
+    # Not a setting: it is in no dump, and goes only where copies of these settings go.
+    _trace_key: bytes = b""
+
+    @property
+    def trace_key(self) -> bytes:
+        return self._trace_key
 
     @property
     def cache_options(self) -> CacheOptions:
@@ -96,7 +105,9 @@ class Settings(BaseModel):
     def public_name(self) -> str:
         return self.served_model_name or self.model
 
-    @field_validator("engine", "device", "dtype", "prefix_hash", "batching", mode="before")
+    @field_validator(
+        "engine", "routing", "device", "dtype", "prefix_hash", "batching", mode="before"
+    )
     @classmethod
     def _ignore_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
@@ -125,6 +136,12 @@ class Settings(BaseModel):
         if value & (value - 1):
             raise ValueError("must be a power of two")
         return value
+
+    @model_validator(mode="after")
+    def _draw_trace_key(self) -> Self:
+        if self.record_trace:
+            self._trace_key = secrets.token_bytes(32)
+        return self
 
     @model_validator(mode="after")
     def _fits_the_cache(self) -> Self:

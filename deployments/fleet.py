@@ -13,7 +13,8 @@ from deployments.engine.interface import Delta, EngineError, Request, Unavailabl
 from deployments.metrics.ingress import IngressMetrics
 from deployments.request_log import Trip
 from router.index import ReplicaIndex
-from router.policy import Prompt
+from router.policy import Prompt, RoundRobin
+from router.pricing import Warmslot
 from router.router import Decision, Router
 
 _POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
@@ -24,7 +25,10 @@ _REPAIR_SECONDS = 5  # A snapshot is large.
 class Fleet:
     def __init__(self, settings: Settings, calls: PinnedCalls, metrics: IngressMetrics) -> None:
         self.router = Router(
-            ChunkPlanner(settings.block_size, settings.chunk_size), settings.slot_prompt_similarity
+            ChunkPlanner(settings.block_size, settings.chunk_size),
+            settings.slot_prompt_similarity,
+            RoundRobin() if settings.routing == "round-robin" else Warmslot(),
+            pulls=settings.routing == "warmslot",
         )
         self.descriptions: dict[str, dict[str, Any]] = {}
         self.first_contact = asyncio.Event()
@@ -62,7 +66,7 @@ class Fleet:
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         trip = Trip(current_request_id() or request.id)
         trip.decision = decision = self.decide(request)
-        self.router.commit(decision)
+        self.router.commit(decision, trip.began)
         trip.routing_s = time.monotonic() - trip.began
         self._metrics.routing.observe(trip.routing_s)
         replica = decision.chosen.replica
@@ -80,6 +84,7 @@ class Fleet:
         finally:
             if not trip.start:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
+            self.router.ended(decision, trip.num_generated, time.monotonic())
             trip.log()
 
     async def clear(self) -> list[str]:

@@ -38,8 +38,10 @@ class Replica:
         self._metrics = ReplicaMetrics(self._state)
         model_dir = fetch_model(settings, weights=True)
         self._engine = start_engine(settings, model_dir, self._state, self._metrics)
+        self._store, load = self._engine.store, self._engine.load()
+        on_device = load.free_blocks + load.cached_blocks + load.used_blocks
+        self._state.capacity = max(on_device, self._store.capacity * self._state.planner.width)
         self._metrics.watch(self._engine)
-        self._store = self._engine.store
         self._store.pull = Peers(self._store.spec.fingerprint).pull
         self._folder = identify_folder(settings.tier_limits.disk_dir)
         self._loop = asyncio.get_running_loop()

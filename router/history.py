@@ -1,10 +1,11 @@
-"""What recent prompts reveal: the prefixes that different conversations share."""
+"""What recent prompts reveal: who shares a prefix, and who has come back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count
+from itertools import compress, count, groupby
 
 from cache.hashing import BlockHash, count_held
+from router.leasing import Use
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Ancestry:
     num_seen: int  # leading blocks that an earlier prompt had too
     forks: list[Fork]  # from the start of the prompt on
     num_ended_here: int  # earlier prompts that end with the last block seen
+    last_use: Use | None  # of that block
 
     @property
     def num_common(self) -> int:
@@ -28,7 +30,7 @@ class Ancestry:
 
 @dataclass
 class _Generation:
-    blocks: set[BlockHash] = field(default_factory=set)
+    blocks: dict[BlockHash, Use] = field(default_factory=dict)
     # How many prompts end at a block that none goes beyond.
     tips: dict[BlockHash, int] = field(default_factory=dict)
 
@@ -43,20 +45,30 @@ class History:
 
     def look_up(self, prompt: Sequence[BlockHash]) -> Ancestry:
         num_seen = count_held(prompt, self._old.blocks, count_held(prompt, self._new.blocks))
-        seen = prompt[:num_seen]
+        if not num_seen:
+            return Ancestry(0, [], 0, None)
+        seen, last = prompt[:num_seen], prompt[num_seen - 1]
         depths = compress(count(1), map(self._branches.__contains__, seen))
         forks = [Fork(depth, self._branches[prompt[depth - 1]]) for depth in depths]
-        last = seen[-1] if seen else b""
-        return Ancestry(num_seen, forks, self._new.tips.get(last) or self._old.tips.get(last, 0))
+        num_ended = self._new.tips.get(last) or self._old.tips.get(last, 0)
+        return Ancestry(
+            num_seen, forks, num_ended, self._new.blocks.get(last) or self._old.blocks[last]
+        )
 
-    def record(self, prompt: Sequence[BlockHash], ancestry: Ancestry) -> None:
+    def record(self, prompt: Sequence[BlockHash], ancestry: Ancestry, use: Use, now: float) -> None:
+        seen = prompt[: ancestry.num_seen]
+        for earlier, blocks in groupby(
+            map(self._new.blocks.get, seen, map(self._old.blocks.get, seen))
+        ):
+            if earlier:
+                earlier.claim(len(list(blocks)), now)
         if ancestry.num_seen < len(prompt):
-            if ancestry.num_seen:
-                self._branch_from(prompt[ancestry.num_seen - 1], ancestry.num_ended_here)
+            if seen:
+                self._branch_from(seen[-1], ancestry.num_ended_here)
             self._new.tips[prompt[-1]] = 1
         elif ancestry.num_ended_here:
             self._new.tips[prompt[-1]] = ancestry.num_ended_here + 1
-        self._new.blocks.update(prompt[count_held(prompt, self._new.blocks) :])
+        self._new.blocks.update(dict.fromkeys(prompt, use))
         if len(self._new.blocks) > self._horizon:
             self._new, self._old = _Generation(), self._new
             kept = self._old.blocks

@@ -31,6 +31,7 @@ class ReplicaIndex:
         self.seq: int | None = None  # None asks for a snapshot
         self.load = Load()
         self.rates = Rates()
+        self.capacity = self.num_leases = 0
         self.device: set[BlockHash] = set()
         self.ram: set[BlockHash] = set()
         self.disk: set[BlockHash] = set()
@@ -44,7 +45,11 @@ class ReplicaIndex:
 
     @property
     def queued_tokens(self) -> int:
-        return self.load.queued_tokens + sum(self._unaccepted.values())
+        return sum(self.queue)
+
+    @property
+    def queue(self) -> tuple[int, ...]:
+        return (*self.load.queue, *self._unaccepted.values())
 
     @property
     def num_requests(self) -> int:
@@ -89,6 +94,7 @@ class ReplicaIndex:
         for event in update.events:
             self._apply(event)
         self.seq, self.load, self.rates = update.seq, update.load, update.rates
+        self.capacity, self.num_leases = update.capacity, update.num_leases
         self.clock_offset = update.now - now
 
     def _apply(self, event: Event) -> None:

@@ -13,11 +13,15 @@ from router.misses import Belief
 class Load:
     num_running: int = 0
     num_waiting: int = 0
-    queued_tokens: int = 0  # prompt tokens still to compute
+    queue: tuple[int, ...] = ()  # the tokens that each prompt has still to compute
     free_blocks: int = 0
     cached_blocks: int = 0
     used_blocks: int = 0
     exports: bool = True  # it can answer a pull from its device, and not only from its tiers
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(self.queue)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,8 @@ class Update:
     is_snapshot: bool  # the events start from nothing
     load: Load
     rates: Rates
+    capacity: int  # the blocks in its largest tier
+    num_leases: int
     now: float  # on the replica's clock, which its slots' times refer to
 
 
@@ -40,3 +46,4 @@ class Proposal:
     num_common: int = 0  # leading blocks that other conversations share
     peer: Peer | None = None  # who has more of the prompt
     belief: Belief = field(default_factory=Belief)
+    leases: tuple[float, ...] = ()  # learned seconds, for each length of answer

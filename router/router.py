@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from cache.chunks import ChunkPlanner, Peer
 from router.history import Ancestry, History
 from router.index import Match, ReplicaIndex
+from router.leasing import LeaseLearner, Use, kind_of
 from router.messages import Proposal
 from router.misses import Belief, Evictions
-from router.policy import Pricing, Prompt
+from router.policy import Policy, Prompt, Situation
 from router.similarity import SlotChoice, SlotChooser
+
+_CROWD = 16  # conversations under one prefix, from which it is a system prompt and no document
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +31,29 @@ class Decision:
     peer: Peer | None
     belief: Belief
     predicted_tokens: int  # that need no computing
+    use: Use
+    leases: tuple[float, ...]
 
     @property
     def proposal(self) -> Proposal:
-        return Proposal(self.slot.number, self.ancestry.num_common, self.peer, self.belief)
+        return Proposal(
+            self.slot.number, self.ancestry.num_common, self.peer, self.belief, self.leases
+        )
 
 
 class Router:
-    def __init__(self, planner: ChunkPlanner, slot_prompt_similarity: float) -> None:
+    def __init__(
+        self,
+        planner: ChunkPlanner,
+        slot_prompt_similarity: float,
+        policy: Policy,
+        *,
+        pulls: bool = True,
+        learns: bool = True,
+    ) -> None:
         self.replicas: dict[str, ReplicaIndex] = {}
-        self._planner = planner
+        self._planner, self._policy, self._pulls, self._learns = planner, policy, pulls, learns
+        self._learner = LeaseLearner()
         self._history = History()
         self._evictions = Evictions()
         self._chooser = SlotChooser(planner.block_size, slot_prompt_similarity)
@@ -52,35 +68,69 @@ class Router:
 
     def decide(self, prompt: Prompt, now: float) -> Decision:
         """Choose among the replicas, of which there must be one. Changes nothing."""
-        ancestry = self._history.look_up(prompt.hashes)
+        ancestry, size = self._history.look_up(prompt.hashes), self._planner.block_size
         keys, width = self._planner.keys(prompt.hashes), self._planner.width
         followed = self.replicas.get(prompt.follows or "")
-        replicas = [followed] if followed else list(self.replicas.values())
+        replicas = [followed] if followed else self.replicas.values()
         matches = [(replica, replica.match(prompt.hashes, keys, width)) for replica in replicas]
-        num_pullable, holder = max((r.count_pullable(m, keys, width), r.id) for r, m in matches)
-        pricing = Pricing(prompt, ancestry, replicas, num_pullable, self._planner)
-        candidates = [Candidate(r, match, pricing.cost(r, match, now)) for r, match in matches]
+        num_pullable, holder = 0, ""
+        if self._pulls:
+            num_pullable, holder = max((r.count_pullable(m, keys, width), r.id) for r, m in matches)
+        costs = self._policy.costs(Situation(prompt, ancestry, matches, num_pullable, size))
+        candidates = [Candidate(*pair, cost) for pair, cost in zip(matches, costs, strict=True)]
         # Among equals, take the longest match, and then fill the emptiest cache.
         chosen = min(candidates, key=lambda c: (c.cost, -c.match.expected, len(c.replica.device)))
+
         peer = Peer(holder, num_pullable) if num_pullable > chosen.match.with_disk else None
+        num_found = peer.num_blocks if peer else chosen.match.with_disk
         slots, replica_now = chosen.replica.slots, now + chosen.replica.clock_offset
-        slot = self._chooser.choose(slots, prompt.hashes, ancestry.num_common, replica_now)
         elsewhere = max((c.match.held for c in candidates if c is not chosen), default=0)
         ever = self._evictions.reach(prompt.hashes, max(chosen.match.held, elsewhere), width)
-        belief = Belief(chosen.match.held, elsewhere, ever)
-        size = self._planner.block_size
-        num_found = peer.num_blocks if peer else chosen.match.with_disk
-        predicted = min(num_found, (prompt.num_tokens - 1) // size) * size
-        return Decision(prompt, ancestry, candidates, chosen, slot, peer, belief, predicted)
+        use = _new_use(prompt, ancestry, size, now)
+        return Decision(
+            prompt,
+            ancestry,
+            candidates,
+            chosen,
+            self._chooser.choose(slots, prompt.hashes, ancestry.num_common, replica_now),
+            peer,
+            Belief(chosen.match.held, elsewhere, ever),
+            min(num_found, (prompt.num_tokens - 1) // size) * size,
+            use,
+            self._learner.leases(use.kind),
+        )
 
-    def commit(self, decision: Decision) -> None:
+    def commit(self, decision: Decision, now: float) -> None:
         """Count the request as placed, so that a burst of its siblings finds it."""
         prompt, replica, match = decision.prompt, decision.chosen.replica, decision.chosen.match
         if not prompt.follows:
-            self._history.record(prompt.hashes, decision.ancestry)
+            self._history.record(prompt.hashes, decision.ancestry, decision.use, now)
         num_uncached = prompt.num_tokens - decision.predicted_tokens
         replica.promise(prompt.request_id, prompt.hashes[match.confirmed :], num_uncached)
+        self._policy.placed(prompt, replica.id, num_uncached)
+
+    def prefilled(self, decision: Decision) -> None:
+        self._policy.prefilled(decision.prompt, decision.chosen.replica.id)
+
+    def ended(self, decision: Decision, num_output: int, now: float) -> None:
+        self._policy.ended(decision.prompt, decision.chosen.replica.id)
+        if self._learns and not decision.prompt.follows:
+            capacity = sum(r.capacity - r.load.used_blocks for r in self.replicas.values())
+            self._learner.observe(decision.use, num_output, capacity, now)
 
     def forget_history(self) -> None:
         self._history = History()
         self._evictions.clear()
+
+
+def _new_use(prompt: Prompt, ancestry: Ancestry, block_size: int, now: float) -> Use:
+    turns, pause, last = 1, -1.0, ancestry.last_use
+    # A return reuses most of an earlier prompt. Sharing just a system prompt with it is none.
+    if last and 2 * ancestry.num_seen > last.num_blocks and _is_own(ancestry):
+        turns, pause = last.turns + 1, now - (now if last.ended is None else last.ended)
+    kind = kind_of(turns, prompt.num_tokens - ancestry.num_seen * block_size, pause)
+    return Use(turns, kind, len(prompt.hashes), len(prompt.hashes))
+
+
+def _is_own(ancestry: Ancestry) -> bool:
+    return ancestry.num_seen > ancestry.num_common or ancestry.forks[-1].num_branches < _CROWD

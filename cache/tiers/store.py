@@ -60,6 +60,12 @@ class ChunkStore:
         self._saving: set[int] = set()
         self._readers = ThreadPoolExecutor(_LOAD_FRAMES, "chunk-read")
 
+    @property
+    def capacity(self) -> int:
+        """The chunks that the larger tier holds."""
+        on_disk = self.disk.folder.limit // self.spec.num_bytes if self.disk else 0
+        return max(self.ram.capacity, on_disk)
+
     def locate(self, key: BlockHash) -> Tier | None:
         if key in self.ram:
             return "ram"

@@ -24,6 +24,7 @@ class Limits:
     max_running: int
     max_batch_tokens: int
     static_batching: bool = False
+    short_first: bool = True
 
 
 class Scheduler:
@@ -47,7 +48,10 @@ class Scheduler:
             raise EngineError(f"a request needs a prompt, and room in a cache of {capacity} tokens")
         if request.id in self._sequences:
             raise EngineError(f"request {request.id} is already here")
-        rank = (now, next(self._arrivals))
+        due = now
+        if self._limits.short_first:
+            due = self._state.rank(request, count_held(request.hashes, self.pool.by_hash), now)
+        rank = (due, next(self._arrivals))
         sequence = Sequence(request, rank, list(request.prompt), list(request.hashes))
         self._sequences[request.id] = sequence
         insort(self.waiting, sequence, key=_rank)
@@ -77,7 +81,7 @@ class Scheduler:
                     sequence.awaited_sibling = True  # It still belongs to this static batch.
                     continue
                 admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
-            if sequence.blocks and budget and not sequence.is_restoring:
+            if sequence.blocks and budget and not sequence.num_restoring:
                 step.spans.append(self._span(sequence, budget))
                 budget -= len(step.spans[-1].tokens)
         return step
@@ -98,13 +102,17 @@ class Scheduler:
             end = span.start + len(span.tokens)
             if span.start < sequence.num_ever_computed:
                 self._state.num_recomputed += min(end, sequence.num_ever_computed) - span.start
-            self._advance(sequence, end, now)
             if span.targets:
                 sequence.prompt_logprobs[span.start :] = result.prompt_logprobs
-            if span.samples:
-                news[span.request.id] = delta = self._emit(sequence, result)
-                if delta.finish_reason:
-                    self.remove(span.request.id, now)
+            if not span.samples:
+                self._advance(sequence, end, now)
+                continue
+            news[span.request.id] = delta = self._emit(sequence, result)
+            self._advance(
+                sequence, len(sequence.tokens) - 1, now
+            )  # The newest token has no KV yet.
+            if delta.finish_reason:
+                self.remove(span.request.id, now)
         return news
 
     def end_restore(self, restoring: Restoring, copies: list[Copied], now: float) -> None:
@@ -113,7 +121,7 @@ class Scheduler:
         found = self._state.record_copies(copies, now)
         if restoring.is_wanted:
             sequence = restoring.sequence
-            sequence.is_restoring = False
+            sequence.num_restoring = 0
             sequence.start = sequence.start or Start({"device": sequence.num_computed, **found})
             self._advance(sequence, sequence.num_computed + sum(found.values()), now)
 
@@ -124,17 +132,18 @@ class Scheduler:
             sequence.is_caching = False
 
     def load(self) -> Load:
-        queued = sum(
-            s.num_pending for s in self.running if s.num_pending > 1 and not s.is_restoring
-        )
-        prefilling = self._prefilling()
+        queue, prefilling = [], self._prefilling()
+        for sequence in self.running:
+            num_coming = max(sequence.num_computed, sequence.num_restoring)
+            if len(sequence.tokens) - num_coming > 1:
+                queue.append(len(sequence.tokens) - num_coming)
         for sequence in self.waiting:
             coming = self._count_coming(sequence, prefilling)
             cached = count_held(sequence.hashes, self.pool.by_hash, coming)
-            queued += len(sequence.tokens) - cached * self._block_size
+            queue.append(len(sequence.tokens) - cached * self._block_size)
         pool = self.pool
         blocks = pool.num_free, pool.num_cached, pool.num_in_use
-        return Load(len(self.running), len(self.waiting), queued, *blocks)
+        return Load(len(self.running), len(self.waiting), tuple(queue), *blocks)
 
     def _grow(self, now: float) -> bool:
         """Give each running sequence room for its newest token, at the cost of the last ones."""
@@ -158,7 +167,7 @@ class Scheduler:
     def _release(self, sequence: Sequence, now: float) -> None:
         self.pool.release(sequence.blocks, now)
         sequence.blocks, sequence.num_computed = [], 0
-        sequence.is_restoring, sequence.is_caching = False, True
+        sequence.num_restoring, sequence.is_caching = 0, True
         sequence.awaited_sibling = False
 
     def _num_reusable(self, sequence: Sequence) -> int:
@@ -195,12 +204,12 @@ class Scheduler:
         sequence.num_computed = len(cached) * self._block_size
         wanted = range(len(cached), self._num_reusable(sequence))
         planned = self.transfers.restore(sequence, wanted, now)
-        sequence.is_restoring = planned > len(cached)
+        sequence.num_restoring = planned * self._block_size if planned > len(cached) else 0
         if not sequence.start:
             on_device = count_held(sequence.hashes, self.pool.by_hash, len(cached))
             available = self._state.count_available(sequence.hashes, on_device)
             sequence.findings = Findings(available, planned)
-        if not sequence.is_restoring:
+        if not sequence.num_restoring:
             sequence.start = sequence.start or Start({"device": sequence.num_computed})
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_rank)

@@ -20,7 +20,7 @@ class Sequence:
     num_ever_computed: int = 0  # before its preemptions
     findings: Findings = field(default_factory=Findings)
     awaited_sibling: bool = False
-    is_restoring: bool = False
+    num_restoring: int = 0  # where the restore that it waits for will end
     is_caching: bool = True  # until the cache is cleared under it
     start: Start | None = None  # set once, before anything is computed
     prompt_logprobs: list[Logprob] = field(default_factory=list)

@@ -11,13 +11,15 @@ from cache.events import Accepted, EventLog, Prefilled, Slot, Source
 from cache.eviction import Leases
 from cache.hashing import BlockHash, BlockHasher, count_shared
 from cache.rates import RateMeter
-from cache.slots import SlotTable
+from cache.slots import SlotTable, lease_seconds
 from cache.tiers.copying import Copied
 from cache.tiers.interface import NoTiers, Tiers
 from deployments.engine.interface import Request, Start
 from router.messages import Load, Proposal, Update
-from router.misses import Belief, attribute
+from router.misses import attribute
 from router.similarity import SlotChoice, SlotChooser
+
+AGEING = 2.0  # seconds of waiting that outweigh one second of work
 
 
 @dataclass(slots=True)
@@ -26,7 +28,7 @@ class Visit:
 
     request: Request
     slot: SlotChoice
-    belief: Belief
+    proposal: Proposal
     prefilled: bool = False
 
 
@@ -50,6 +52,9 @@ class ReplicaState:
         self.slots = SlotTable(options.slots, self.log, self.leases)
         self.planner = ChunkPlanner(hasher.block_size, options.chunk_size)
         self.rates = RateMeter()
+        self.capacity = (
+            0  # blocks in the largest tier; each has every chunk, so that is all there is
+        )
         self.num_recomputed = 0  # tokens, after preemptions
         # The engine sets these two, since it alone knows what a chunk of its KV is.
         self.tiers: Tiers = NoTiers()
@@ -69,14 +74,14 @@ class ReplicaState:
                 self._park(before, self.slots.slots[slot.number], now)
             self.tiers.touch(self.planner.keys(request.hashes), now)
             self.log.emit(Accepted(request.id))
-        return Visit(request, slot, proposal.belief)
+        return Visit(request, slot, proposal)
 
     def begin(self, visit: Visit, start: Start) -> None:
         """Complete what the engine reports with a request's first token."""
         start.slot, start.reason = visit.slot.number, visit.slot.reason
         num_tokens, block_size = len(visit.request.prompt), self.hasher.block_size
         start.missed = attribute(
-            num_tokens, start.cached_tokens, start.findings, visit.belief, block_size
+            num_tokens, start.cached_tokens, start.findings, visit.proposal.belief, block_size
         )
         self._mark_prefilled(visit)
 
@@ -87,6 +92,14 @@ class ReplicaState:
             keys = self.planner.keys(hashes)[num_on_device // width :]
             num_chunks = sum(1 for _ in takewhile(self.tiers.locate, keys))
         return max(num_on_device, (num_on_device // width + num_chunks) * width)
+
+    def rank(self, request: Request, num_on_device: int, now: float) -> float:
+        """Place a request in the queue as if it came later by its work: short ones go first, but
+        none overtakes a request that has waited long enough."""
+        num_found = self.count_available(request.hashes, num_on_device)
+        num_found = max(num_found, request.peer.num_blocks if request.peer else 0)
+        work = len(request.prompt) - num_found * self.hasher.block_size
+        return now + AGEING * work * self.rates.read(now).compute
 
     def _mark_prefilled(self, visit: Visit) -> None:
         with self.lock:
@@ -100,7 +113,11 @@ class ReplicaState:
         chain = self._chain(visit.request, output)
         with self.lock:
             if visit.slot.number is not None:
-                self.slots.release(visit.slot.number, chain, len(visit.request.hashes), now)
+                turns = self.slots.slots[visit.slot.number].turns
+                seconds = lease_seconds(turns, len(output), visit.proposal.leases)
+                self.slots.release(
+                    visit.slot.number, chain, len(visit.request.hashes), seconds, now
+                )
             self.tiers.touch(self.planner.keys(chain), now)
         return chain
 
@@ -126,7 +143,8 @@ class ReplicaState:
         with self.lock:
             events = None if since is None else self.log.since(since)
             news = self.log.snapshot() if events is None else events
-            return Update(self.log.seq, news, events is None, load, self.rates.read(now), now)
+            figures = self.rates.read(now), self.capacity, self.slots.count_leases(now)
+            return Update(self.log.seq, news, events is None, load, *figures, now)
 
     def describe_slots(self, now: float) -> list[dict[str, object]]:
         return [

@@ -57,12 +57,7 @@ class ReplicaMetrics(Metrics):
 
     def watch(self, engine: LocalEngine) -> None:
         self._engine = engine
-        load, store, block_size = engine.load(), engine.store, self._state.hasher.block_size
-        on_disk = store.disk.folder.limit // store.spec.num_bytes if store.disk else 0
-        in_tiers = max(store.ram.capacity, on_disk) * self._state.planner.width
-        on_device = load.free_blocks + load.cached_blocks + load.used_blocks
-        # Every tier gets every chunk, so together they hold what the largest does.
-        self._capacity = CapacityModel(max(on_device, in_tiers), block_size)
+        self._capacity = CapacityModel(self._state.capacity, self._state.hasher.block_size)
         self.registry.register(self)
 
     def saved(self, tier: Tier, key: BlockHash, num_tokens: int) -> None:

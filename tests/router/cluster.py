@@ -2,6 +2,7 @@
 
 from cache.chunks import ChunkPlanner
 from router.policy import Prompt
+from router.pricing import Warmslot
 from router.router import Router
 from tests.deployments.engine.toy import ToyReplica, make_request
 
@@ -9,7 +10,7 @@ from tests.deployments.engine.toy import ToyReplica, make_request
 class ToyCluster:
     def __init__(self, num_replicas=2, similarity=0.5, **options):
         options = {"num_blocks": 2048, "slots": 32} | options
-        self.router = Router(ChunkPlanner(16, 256), similarity)
+        self.router = Router(ChunkPlanner(16, 256), similarity, Warmslot())
         self.replicas = {
             str(n): ToyReplica(similarity=similarity, **options) for n in range(num_replicas)
         }
@@ -27,7 +28,7 @@ class ToyCluster:
         """Route a request, with no event coming back. Returns its replica's name and its visit."""
         request = make_request(self.replicas["0"].hasher, prompt, max_tokens, **fields)
         decision = self.router.decide(Prompt(request.id, request.hashes, len(prompt)), self.now)
-        self.router.commit(decision)
+        self.router.commit(decision, self.now)
         name = decision.chosen.replica.id
         return name, self.replicas[name].submit(request, decision.proposal)
 

@@ -121,8 +121,8 @@ class VllmEngine:
         used = round(self._stats.cache_usage * self._num_blocks)
         cached = max(0, len(self._bridge.translator.held) - used)
         blocks = max(0, self._num_blocks - cached - used), cached, used
-        queued = sum(self._prefilling.values())
-        return Load(num_running, num_requests - num_running, queued, *blocks, exports=False)
+        queue = tuple(self._prefilling.values())
+        return Load(num_running, num_requests - num_running, queue, *blocks, exports=False)
 
     def own_metrics(self) -> list[Metric]:
         return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]

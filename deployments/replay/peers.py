@@ -1,0 +1,128 @@
+"""Other routers' published rules, behind the same interface as ours."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from math import inf
+
+from cache.hashing import BlockHash, count_held
+from router.policy import Policy, Prompt, Situation
+
+
+class _Counting(Policy):
+    """Counts the requests and the prefill tokens that are in flight on each replica."""
+
+    def __init__(self) -> None:
+        self.requests: Counter[str] = Counter()
+        self.prefill: Counter[str] = Counter()
+        self._uncached: dict[str, int] = {}
+
+    def placed(self, prompt: Prompt, replica_id: str, num_uncached: int) -> None:
+        self.requests[replica_id] += 1
+        self.prefill[replica_id] += num_uncached
+        self._uncached[prompt.request_id] = num_uncached
+
+    def prefilled(self, prompt: Prompt, replica_id: str) -> None:
+        self.prefill[replica_id] -= self._uncached.pop(prompt.request_id, 0)
+
+    def ended(self, prompt: Prompt, replica_id: str) -> None:
+        self.prefilled(prompt, replica_id)
+        self.requests[replica_id] -= 1
+
+    def loads(self, situation: Situation) -> list[int]:
+        return [self.requests[replica.id] for replica, _ in situation.matches]
+
+
+class _Guessing(_Counting):
+    """Keeps a tree of the prompts that it has routed, and never hears of an eviction."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.trees: defaultdict[str, set[BlockHash]] = defaultdict(set)
+
+    def placed(self, prompt: Prompt, replica_id: str, num_uncached: int) -> None:
+        super().placed(prompt, replica_id, num_uncached)
+        self.trees[replica_id].update(prompt.hashes)
+
+    def shares(self, situation: Situation) -> list[float]:
+        prompt = situation.prompt
+        hits = [count_held(prompt.hashes, self.trees[r.id]) for r, _ in situation.matches]
+        return [hit * situation.block_size / prompt.num_tokens for hit in hits]
+
+
+def _least_loaded_of(best: Sequence[bool], loads: Sequence[int]) -> list[float]:
+    return [load if is_best else inf for is_best, load in zip(best, loads, strict=True)]
+
+
+class RayPrefix(_Guessing):
+    """Ray's PrefixCacheAffinityRouter. Its balance threshold is infinite, and once was 10."""
+
+    def __init__(self, threshold: float = inf) -> None:
+        super().__init__()
+        self._threshold = threshold
+
+    def costs(self, situation: Situation) -> Sequence[float]:
+        loads, shares = self.loads(situation), self.shares(situation)
+        if max(loads) - min(loads) > self._threshold:
+            pair = random.Random(situation.prompt.request_id).sample(range(len(loads)), 2)
+            return _least_loaded_of([n in pair for n in range(len(loads))], loads)
+        if max(shares) >= 0.1:
+            return _least_loaded_of([share == max(shares) for share in shares], loads)
+        sizes = [len(self.trees[replica.id]) for replica, _ in situation.matches]
+        return _least_loaded_of([size == min(sizes) for size in sizes], loads)
+
+
+class Sglang(_Guessing):
+    def costs(self, situation: Situation) -> Sequence[float]:
+        loads, shares = self.loads(situation), self.shares(situation)
+        is_uneven = max(loads) - min(loads) > 64 and max(loads) > 1.5 * min(loads)
+        if is_uneven or max(shares) <= 0.3:
+            return loads
+        return _least_loaded_of([share == max(shares) for share in shares], loads)
+
+
+class Dynamo(_Counting):
+    def __init__(self) -> None:
+        super().__init__()
+        self._active: defaultdict[str, Counter[BlockHash]] = defaultdict(Counter)
+
+    def costs(self, situation: Situation) -> Sequence[float]:
+        prompt, costs = situation.prompt, []
+        for replica, match in situation.matches:
+            in_ram, on_disk = match.with_ram - match.expected, match.with_disk - match.with_ram
+            credit = match.confirmed + 0.75 * in_ram + 0.25 * on_disk
+            prefill = (self.prefill[replica.id] + prompt.num_tokens) / situation.block_size
+            active = self._active[replica.id]
+            blocks = len(active) + len(prompt.hashes) - count_held(prompt.hashes, active)
+            costs.append(max(0, prefill - credit) + blocks + self.requests[replica.id])
+        return costs
+
+    def placed(self, prompt: Prompt, replica_id: str, num_uncached: int) -> None:
+        super().placed(prompt, replica_id, num_uncached)
+        self._active[replica_id].update(prompt.hashes)
+
+    def ended(self, prompt: Prompt, replica_id: str) -> None:
+        super().ended(prompt, replica_id)
+        self._active[replica_id] -= Counter(prompt.hashes)
+
+
+class LlmD(Policy):
+    def costs(self, situation: Situation) -> Sequence[float]:
+        queues = [replica.load.num_waiting for replica, _ in situation.matches]
+        longest, spread, costs = max(queues), max(queues) - min(queues), []
+        for (replica, match), queue in zip(situation.matches, queues, strict=True):
+            load = replica.load
+            share = match.held * situation.block_size / situation.prompt.num_tokens
+            in_use = load.used_blocks / (load.used_blocks + load.cached_blocks + load.free_blocks)
+            shortness = (longest - queue) / spread if spread else 1
+            costs.append(-(3 * share + 2 * shortness + 2 * (1 - in_use)))
+        return costs
+
+
+class Lmetric(_Counting):
+    def costs(self, situation: Situation) -> Sequence[float]:
+        length, size = situation.prompt.num_tokens, situation.block_size
+        return [
+            (replica.queued_tokens + length - match.held * size) * (self.requests[replica.id] + 1)
+            for replica, match in situation.matches
+        ]

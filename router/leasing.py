@@ -1,0 +1,137 @@
+"""Learns how soon each kind of request comes back, and from that how long to lease its blocks.
+
+A kind is a combination of four features. Each scales the rate at which blocks are reused at each
+age. Leases are then the lengths that earn the most hits for the cache space that there is.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache.slots import OUTPUT_EDGES
+
+TURN_EDGES = (2, 3, 5, 9)
+NEW_TOKEN_EDGES = (512, 2048, 8192, 32768)
+PAUSE_EDGES = (0, 30, 120)  # seconds since the last turn ended; negative for a first turn
+_SHAPE = tuple(len(e) + 1 for e in (TURN_EDGES, NEW_TOKEN_EDGES, PAUSE_EDGES, OUTPUT_EDGES))
+_AGES = (2, 8, 16, 30, 45, 60, 90, 120, 180, 240, 360, 480, 720, 1200, 2400, 3600)
+_ERAS = (slice(1, 6), slice(6, None))  # A feature can make a return sooner, and not just likelier.
+
+_REFIT_EVERY = 100  # requests
+_MIN_RETURNS = 30  # before the fixed rule gives way
+_PRIOR = 4.0  # returns' worth of belief that a feature makes no difference
+_MEMORY = 0.98  # the weight that observations keep at each refit
+FILL = 1.0
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(eq=False, slots=True)
+class Use:
+    """One request, as the last to have used its blocks."""
+
+    turns: int
+    kind: tuple[int, ...]
+    num_blocks: int
+    num_unclaimed: int  # blocks that no later request has used yet
+    ended: float | None = None
+    claims: list[tuple[int, int]] = field(default_factory=list)  # an age's index, and blocks
+
+    def claim(self, num_blocks: int, now: float) -> None:
+        self.num_unclaimed -= num_blocks
+        if self.ended is not None:
+            self.claims.append((bisect_right(_AGES, now - self.ended), num_blocks))
+
+
+def kind_of(turns: int, num_new_tokens: int, pause: float) -> tuple[int, ...]:
+    features = (TURN_EDGES, turns), (NEW_TOKEN_EDGES, num_new_tokens), (PAUSE_EDGES, pause)
+    return tuple(bisect_right(edges, value) for edges, value in features)
+
+
+class LeaseLearner:
+    def __init__(self) -> None:
+        self._table: Floats | None = None
+        self._at_risk = np.zeros((*_SHAPE, len(_AGES)))
+        self._reused = np.zeros_like(self._at_risk)
+        self._blocks = np.zeros(_SHAPE)  # what each kind brought to the cache, in `_seconds`
+        self._seconds = 0.0
+        self._last_end: float | None = None
+        self._ageing: list[deque[Use]] = [deque(maxlen=50_000) for _ in _AGES]
+        self._count = 0
+
+    def leases(self, kind: tuple[int, ...]) -> tuple[float, ...]:
+        """Return seconds for each length of answer, or nothing while too little is known."""
+        return () if self._table is None else tuple(self._table[kind].tolist())
+
+    def observe(self, use: Use, num_output: int, capacity: int, now: float) -> None:
+        """Note a request's end. `capacity` is the blocks that leases can have in all."""
+        use.kind, use.ended = (*use.kind, bisect_right(OUTPUT_EDGES, num_output)), now
+        if use.num_blocks:
+            self._ageing[0].append(use)
+        self._blocks[use.kind] += use.num_unclaimed
+        self._seconds += min(now - (self._last_end or now), _AGES[-1])
+        self._last_end = now
+        self._count += 1
+        if self._count % _REFIT_EVERY == 0:
+            self._tally(now)
+            if self._reused[..., 1:].sum() >= _MIN_RETURNS and self._seconds:
+                self._table = _best_leases(self._hazards(), self._blocks / self._seconds, capacity)
+            self._at_risk *= _MEMORY
+            self._reused *= _MEMORY
+            self._blocks *= 0.8
+            self._seconds *= 0.8
+
+    def _tally(self, now: float) -> None:
+        """Count a request for an age only once it is past it, or early returns would dominate."""
+        for age, uses in enumerate(self._ageing):
+            while uses and now - (uses[0].ended or 0) >= _AGES[age]:
+                use = uses.popleft()
+                later = sum(count for index, count in use.claims if index > age)
+                reused = sum(count for index, count in use.claims if index == age)
+                self._reused[use.kind][age] += reused / use.num_blocks
+                self._at_risk[use.kind][age] += (
+                    use.num_unclaimed + later + reused
+                ) / use.num_blocks
+                if age + 1 < len(_AGES) and use.num_unclaimed + later:
+                    self._ageing[age + 1].append(use)
+
+    def _hazards(self) -> Floats:
+        """Fit, for each kind and age, the share of its unused blocks that are then reused."""
+        features = tuple(range(len(_SHAPE)))
+        base = self._reused.sum(features) / (self._at_risk.sum(features) + _PRIOR)
+        hazards = np.broadcast_to(base + 1e-6, self._reused.shape).copy()
+        for era in _ERAS:
+            fit, at_risk, reused = (
+                hazards[..., era],
+                self._at_risk[..., era],
+                self._reused[..., era],
+            )
+            factors = [np.ones(1) for _ in features]
+            for feature in features * 3:
+                others = tuple(axis for axis in range(fit.ndim) if axis != feature)
+                fit /= factors[feature]
+                expected = (fit * at_risk).sum(others, keepdims=True)
+                factors[feature] = (reused.sum(others, keepdims=True) + _PRIOR) / (
+                    expected + _PRIOR
+                )
+                fit *= factors[feature]
+        return hazards.clip(max=0.99)
+
+
+def _best_leases(hazards: Floats, blocks_per_second: Floats, capacity: int) -> Floats:
+    """Find the price of a block-second at which the leases that are worth it fill the cache."""
+    unused = np.cumprod(1 - hazards, axis=-1)
+    held = np.cumsum(
+        unused / (1 - hazards) * (1 - hazards / 2) * np.diff(_AGES, prepend=0), axis=-1
+    )
+    low, high = 1e-12, 1.0
+    for _ in range(24):
+        price = (low * high) ** 0.5
+        best = (1 - unused - price * held).argmax(axis=-1)
+        filled = (np.take_along_axis(held, best[..., None], -1)[..., 0] * blocks_per_second).sum()
+        low, high = (price, high) if filled > FILL * capacity else (low, price)
+    leases: Floats = np.array(_AGES, dtype=float)[best]
+    return leases

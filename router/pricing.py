@@ -1,0 +1,76 @@
+"""Our policy: the seconds that a placement adds, to this request and to all the others."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from statistics import median
+
+from cache.rates import UNMEASURED_COMPUTE
+from router.history import Fork
+from router.index import Match, ReplicaIndex
+from router.policy import Policy, Situation
+
+# Computing a token delays this request and also those that come while it runs.
+UNCACHED_WEIGHT = 4
+# The rest are in tokens' worth of computing.
+REQUEST_COST = 160  # sharing the steps with one more request, over the length of an answer
+LEASE_COST = 40  # a conversation under lease, which will probably be back
+COPY_COST = 0.1  # the cache space that a second copy of a token takes
+OVERTAKEN = 0.2  # a queued token that this request will overtake, unless that one has aged
+
+
+class Warmslot(Policy):
+    def __init__(self, short_first: bool = True) -> None:
+        self._overtaken = OVERTAKEN if short_first else 1.0
+
+    def costs(self, situation: Situation) -> Sequence[float]:
+        pricing = _Pricing(situation, self._overtaken)
+        return [pricing.cost(replica, match) for replica, match in situation.matches]
+
+
+class _Pricing:
+    def __init__(self, situation: Situation, overtaken: float) -> None:
+        self._overtaken = overtaken
+        self._situation, ancestry = situation, situation.ancestry
+        self._begins = bool(ancestry.forks) and ancestry.num_seen == ancestry.num_common
+        rates = [replica.rates.prefill for replica, _ in situation.matches]
+        self._typical = median(filter(None, rates)) if any(rates) else UNMEASURED_COMPUTE
+        forks = list(ancestry.forks)
+        if ancestry.num_seen == len(situation.prompt.hashes):  # Prompts also part in a last block.
+            forks.append(Fork(ancestry.num_seen, ancestry.num_ended_here))
+        # From the end of the prompt backwards: each stretch, and how many share it.
+        self._ends = [fork.num_blocks for fork in forks]
+        self._stretches = [(situation.prompt.num_tokens, 1, 0.0)]
+        for fork in reversed(forks):
+            end, sharers, after = self._stretches[-1]
+            start = fork.num_blocks * situation.block_size
+            more = max(sharers, fork.num_branches - 1)  # Two branches may be one edited chat.
+            self._stretches.append((start, more, after + (end - start) / sharers))
+
+    def cost(self, replica: ReplicaIndex, match: Match) -> float:
+        rates, size = replica.rates, self._situation.block_size
+        compute = rates.prefill or self._typical
+        if 0.5 < compute / self._typical < 2:  # Equal replicas differ this much by their prompts.
+            compute = self._typical
+        copying, start = 0.0, match.expected
+        for stop, seconds in (
+            (match.with_ram, rates.ram),
+            (match.with_disk, rates.disk),
+            (self._situation.num_pullable, rates.peer + COPY_COST * compute),
+        ):
+            if stop > start and seconds < compute:
+                copying += seconds * (self._tokens_from(start) - self._tokens_from(stop))
+                start = stop
+        # Work on the prompt's own prefix is no reason to leave: it would be waited for anywhere.
+        own_prefix = (match.expected - match.confirmed) * size
+        queue, work = replica.queue, self._situation.prompt.num_tokens - start * size
+        # Of two prefills, the shorter goes first and delays the longer.
+        contention = sum(other if other < work else work for other in queue)
+        waiting = max(0, contention + self._overtaken * (sum(queue) - contention) - own_prefix)
+        tokens = waiting + REQUEST_COST * replica.num_requests
+        tokens += LEASE_COST * replica.num_leases * self._begins
+        return copying + compute * (tokens + UNCACHED_WEIGHT * self._tokens_from(start))
+
+    def _tokens_from(self, start: int) -> float:
+        """Count the tokens from a block on, a popular prefix divided among those who share it."""
+        end, sharers, after = self._stretches[len(self._ends) - bisect_right(self._ends, start)]
+        return after + (end - start * self._situation.block_size) / sharers
