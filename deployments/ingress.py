@@ -1,6 +1,7 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,6 +17,7 @@ from deployments.config import Settings
 from deployments.fleet import Fleet
 from deployments.metrics.ingress import IngressMetrics
 from deployments.model_files import fetch_model
+from deployments.recorder import Recorder
 from router import membership
 
 
@@ -25,6 +27,7 @@ class Ingress:
     ) -> None:
         if settings.log_requests:
             request_log.enable()
+        self._recorder: Recorder | None = None
         metrics = IngressMetrics()
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
         loop = asyncio.get_running_loop()
@@ -34,7 +37,10 @@ class Ingress:
         max_context = min(replica["max_context"] for replica in fleet.descriptions.values())
         model = ServedModel.load(model_dir, settings.public_name, max_context, settings.hasher)
         ingress_id = serve.get_replica_context().replica_id.unique_id
-        self._app = create_app(fleet, model, metrics)
+        if settings.record_trace:
+            path = Path(settings.record_trace, f"{ingress_id}.jsonl").expanduser()
+            self._recorder = Recorder(fleet, path, settings.hasher, settings.trace_key)
+        self._app = create_app(self._recorder or fleet, model, metrics)
         self._app.include_router(admin_routes(fleet, model, metrics, ingress_id))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -42,3 +48,5 @@ class Ingress:
 
     def __del__(self) -> None:
         self._fleet.set_members(frozenset())
+        if self._recorder:
+            self._recorder.close()

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ray import serve
@@ -58,6 +59,8 @@ def _prepare(local: LocalSettings) -> Settings:
         raise StartupError(str(error)) from None
     # Ray's processes have another home, so paths are settled here.
     paths = {"model": str(folder), "disk_cache_dir": str(local.tier_limits.disk_dir)}
+    if local.record_trace:
+        paths["record_trace"] = str(Path(local.record_trace).expanduser().absolute())
     return settings.model_copy(update=paths | {"served_model_name": local.public_name})
 
 
