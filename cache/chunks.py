@@ -69,8 +69,8 @@ class ChunkPlanner:
         return bool(unsaved_ranges(num_saved, num_computed, self.chunk_size))
 
     def saves(self, hashes: Sequence[BlockHash], num_saved: int, num_computed: int) -> list[Chunk]:
-        ranges = unsaved_ranges(num_saved, num_computed, self.chunk_size)
         size = self.block_size
+        ranges = unsaved_ranges(num_saved, min(num_computed, len(hashes) * size), self.chunk_size)
         return [_chunk(hashes, tokens.start // size, tokens.stop // size) for tokens in ranges]
 
     def restore(

@@ -61,4 +61,11 @@ def count_held(chain: Sequence[BlockHash], held: Container[BlockHash], start: in
     """
     if start >= len(chain) or chain[start] not in held:
         return start
-    return bisect_left(chain, True, start + 1, key=lambda block: block not in held)
+    low, high = start + 1, len(chain)  # By hand: `bisect` would call a key function each time.
+    while low < high:
+        middle = (low + high) // 2
+        if chain[middle] in held:
+            low = middle + 1
+        else:
+            high = middle
+    return low

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count, groupby
+from itertools import groupby
 
 from cache.hashing import BlockHash, count_held
 from router.leasing import Use
@@ -41,15 +41,14 @@ class History:
     def __init__(self, horizon: int = 250_000) -> None:
         self._horizon = horizon
         self._new, self._old = _Generation(), _Generation()
-        self._branches: dict[BlockHash, int] = {}
+        self._forks: dict[BlockHash, Fork] = {}
 
     def look_up(self, prompt: Sequence[BlockHash]) -> Ancestry:
         num_seen = count_held(prompt, self._old.blocks, count_held(prompt, self._new.blocks))
         if not num_seen:
             return Ancestry(0, [], 0, None)
-        seen, last = prompt[:num_seen], prompt[num_seen - 1]
-        depths = compress(count(1), map(self._branches.__contains__, seen))
-        forks = [Fork(depth, self._branches[prompt[depth - 1]]) for depth in depths]
+        last, shared = prompt[num_seen - 1], self._forks.keys() & prompt[:num_seen]
+        forks = sorted((self._forks[block] for block in shared), key=lambda fork: fork.num_blocks)
         num_ended = self._new.tips.get(last) or self._old.tips.get(last, 0)
         return Ancestry(
             num_seen, forks, num_ended, self._new.blocks.get(last) or self._old.blocks[last]
@@ -64,7 +63,7 @@ class History:
                 earlier.claim(len(list(blocks)), now)
         if ancestry.num_seen < len(prompt):
             if seen:
-                self._branch_from(seen[-1], ancestry.num_ended_here)
+                self._branch_from(seen[-1], ancestry)
             self._new.tips[prompt[-1]] = 1
         elif ancestry.num_ended_here:
             self._new.tips[prompt[-1]] = ancestry.num_ended_here + 1
@@ -72,11 +71,12 @@ class History:
         if len(self._new.blocks) > self._horizon:
             self._new, self._old = _Generation(), self._new
             kept = self._old.blocks
-            self._branches = {block: n for block, n in self._branches.items() if block in kept}
+            self._forks = {block: fork for block, fork in self._forks.items() if block in kept}
 
-    def _branch_from(self, block: BlockHash, num_ended_here: int) -> None:
-        if num_ended_here:
+    def _branch_from(self, block: BlockHash, ancestry: Ancestry) -> None:
+        if ancestry.num_ended_here:
             self._new.tips.pop(block, None)
             self._old.tips.pop(block, None)
         else:
-            self._branches[block] = self._branches.get(block, 1) + 1
+            before = self._forks[block].num_branches if block in self._forks else 1
+            self._forks[block] = Fork(ancestry.num_seen, before + 1)

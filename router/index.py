@@ -11,7 +11,7 @@ from router.messages import Load, Update
 from router.misses import Evictions
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Match:
     """How many leading blocks of a prompt a replica has."""
 

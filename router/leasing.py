@@ -19,12 +19,14 @@ PAUSE_EDGES = (0, 30, 120)  # seconds since the last turn ended; negative for a 
 _SHAPE = tuple(len(e) + 1 for e in (TURN_EDGES, NEW_TOKEN_EDGES, PAUSE_EDGES, OUTPUT_EDGES))
 _AGES = (2, 8, 16, 30, 45, 60, 90, 120, 180, 240, 360, 480, 720, 1200, 2400, 3600)
 _ERAS = (slice(1, 6), slice(6, None))  # A feature can make a return sooner, and not just likelier.
+_TREND_ERAS = (slice(0, 4), slice(4, 7), slice(7, None))
 
-_REFIT_EVERY = 100  # requests
-_MIN_RETURNS = 30  # before the fixed rule gives way
-_PRIOR = 4.0  # returns' worth of belief that a feature makes no difference
-_MEMORY = 0.98  # the weight that observations keep at each refit
-FILL = 1.0
+_REFIT_EVERY = 50  # requests
+_MIN_RETURNS = 15  # before the fixed rule gives way
+_PRIOR = 10.0  # returns' worth of belief that a feature, or a trend, makes no difference
+_MEMORY = 0.99  # the weight that observations keep at each refit
+_RECENT_MEMORY = 0.7  # the same for the trend
+_TURN_PRIOR = np.sqrt([1, 2, 3.5, 6.5, 14]) * 0.8  # Who has come back often will again.
 
 Floats = NDArray[np.float64]
 
@@ -56,6 +58,7 @@ class LeaseLearner:
         self._table: Floats | None = None
         self._at_risk = np.zeros((*_SHAPE, len(_AGES)))
         self._reused = np.zeros_like(self._at_risk)
+        self._recent = np.zeros((2, *self._at_risk.shape))  # the same two, soon forgotten
         self._blocks = np.zeros(_SHAPE)  # what each kind brought to the cache, in `_seconds`
         self._seconds = 0.0
         self._last_end: float | None = None
@@ -78,11 +81,12 @@ class LeaseLearner:
         if self._count % _REFIT_EVERY == 0:
             self._tally(now)
             if self._reused[..., 1:].sum() >= _MIN_RETURNS and self._seconds:
-                self._table = _best_leases(self._hazards(), self._blocks / self._seconds, capacity)
+                self._refit(capacity)
             self._at_risk *= _MEMORY
             self._reused *= _MEMORY
-            self._blocks *= 0.8
-            self._seconds *= 0.8
+            self._recent *= _RECENT_MEMORY
+            self._blocks *= _RECENT_MEMORY
+            self._seconds *= _RECENT_MEMORY
 
     def _tally(self, now: float) -> None:
         """Count a request for an age only once it is past it, or early returns would dominate."""
@@ -91,18 +95,30 @@ class LeaseLearner:
                 use = uses.popleft()
                 later = sum(count for index, count in use.claims if index > age)
                 reused = sum(count for index, count in use.claims if index == age)
-                self._reused[use.kind][age] += reused / use.num_blocks
-                self._at_risk[use.kind][age] += (
-                    use.num_unclaimed + later + reused
-                ) / use.num_blocks
+                shares = np.array([use.num_unclaimed + later + reused, reused]) / use.num_blocks
+                self._at_risk[use.kind][age] += shares[0]
+                self._reused[use.kind][age] += shares[1]
+                self._recent[:, *use.kind, age] += shares
                 if age + 1 < len(_AGES) and use.num_unclaimed + later:
                     self._ageing[age + 1].append(use)
+
+    def _refit(self, capacity: int) -> None:
+        hazards, (at_risk, reused) = self._hazards(), self._recent
+        trends = []
+        for era in _TREND_ERAS:  # Traffic drifts, so the levels follow the latest requests.
+            expected = (hazards * at_risk)[..., era].sum()
+            trends.append((reused[..., era].sum() + _PRIOR) / (expected + _PRIOR))
+            hazards[..., era] *= trends[-1]
+        # A long lease cannot be taken back. While quick returns surprise us, leave more to LRU.
+        leasable = capacity / max(1, trends[0]) ** 2
+        self._table = _best_leases(hazards.clip(max=0.99), self._blocks / self._seconds, leasable)
 
     def _hazards(self) -> Floats:
         """Fit, for each kind and age, the share of its unused blocks that are then reused."""
         features = tuple(range(len(_SHAPE)))
         base = self._reused.sum(features) / (self._at_risk.sum(features) + _PRIOR)
         hazards = np.broadcast_to(base + 1e-6, self._reused.shape).copy()
+        hazards *= _TURN_PRIOR.reshape(-1, 1, 1, 1, 1)
         for era in _ERAS:
             fit, at_risk, reused = (
                 hazards[..., era],
@@ -118,10 +134,10 @@ class LeaseLearner:
                     expected + _PRIOR
                 )
                 fit *= factors[feature]
-        return hazards.clip(max=0.99)
+        return hazards
 
 
-def _best_leases(hazards: Floats, blocks_per_second: Floats, capacity: int) -> Floats:
+def _best_leases(hazards: Floats, blocks_per_second: Floats, capacity: float) -> Floats:
     """Find the price of a block-second at which the leases that are worth it fill the cache."""
     unused = np.cumprod(1 - hazards, axis=-1)
     held = np.cumsum(
@@ -132,6 +148,6 @@ def _best_leases(hazards: Floats, blocks_per_second: Floats, capacity: int) -> F
         price = (low * high) ** 0.5
         best = (1 - unused - price * held).argmax(axis=-1)
         filled = (np.take_along_axis(held, best[..., None], -1)[..., 0] * blocks_per_second).sum()
-        low, high = (price, high) if filled > FILL * capacity else (low, price)
+        low, high = (price, high) if filled > capacity else (low, price)
     leases: Floats = np.array(_AGES, dtype=float)[best]
     return leases

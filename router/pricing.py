@@ -14,7 +14,7 @@ UNCACHED_WEIGHT = 4
 # The rest are in tokens' worth of computing.
 REQUEST_COST = 160  # sharing the steps with one more request, over the length of an answer
 LEASE_COST = 40  # a conversation under lease, which will probably be back
-COPY_COST = 0.1  # the cache space that a second copy of a token takes
+COPY_COST = 0.5  # the cache space that a second copy of a token takes
 OVERTAKEN = 0.2  # a queued token that this request will overtake, unless that one has aged
 
 
@@ -64,7 +64,7 @@ class _Pricing:
         own_prefix = (match.expected - match.confirmed) * size
         queue, work = replica.queue, self._situation.prompt.num_tokens - start * size
         # Of two prefills, the shorter goes first and delays the longer.
-        contention = sum(other if other < work else work for other in queue)
+        contention = sum([other if other < work else work for other in queue])
         waiting = max(0, contention + self._overtaken * (sum(queue) - contention) - own_prefix)
         tokens = waiting + REQUEST_COST * replica.num_requests
         tokens += LEASE_COST * replica.num_leases * self._begins

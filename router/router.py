@@ -14,7 +14,7 @@ from router.similarity import SlotChoice, SlotChooser
 _CROWD = 16  # conversations under one prefix, from which it is a system prompt and no document
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Candidate:
     replica: ReplicaIndex
     match: Match

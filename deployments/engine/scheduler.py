@@ -228,18 +228,16 @@ class Scheduler:
         if sequence.is_caching and (filled or not sequence.num_saved):
             if filled.stop > len(sequence.hashes):
                 self._state.hasher.extend(sequence.hashes, sequence.tokens, sequence.request.salt)
-            self.pool.publish(sequence.blocks, sequence.hashes, filled)
+            named = range(filled.start, min(filled.stop, len(sequence.hashes)))
+            self.pool.publish(sequence.blocks, sequence.hashes, named)
             self.transfers.save(sequence, now)
 
     def _emit(self, sequence: Sequence, result: Result) -> Delta:
-        delta = Delta(logprobs=result.logprobs)
-        if sequence.start and not sequence.num_generated:
+        is_first = not sequence.num_generated
+        delta = sequence.append(result.tokens)
+        delta.logprobs = result.logprobs[: len(delta.tokens)]
+        if is_first and sequence.start:
             delta.start = sequence.start
             delta.start.findings = sequence.findings
             delta.start.prompt_logprobs = sequence.prompt_logprobs
-        for token in result.tokens:
-            delta.tokens.append(token)
-            delta.finish_reason = sequence.append(token)
-            if delta.finish_reason:
-                break
         return delta

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from cache.hashing import BlockHash
-from deployments.engine.interface import FinishReason, Logprob, Request, Start
+from deployments.engine.interface import Delta, Logprob, Request, Start
 from router.misses import Findings
 
 
@@ -38,8 +38,13 @@ class Sequence:
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    def append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
-        if token in self.request.stop_tokens:
-            return "stop"
-        return "length" if self.num_generated >= self.request.max_tokens else None
+    def append(self, tokens: list[int]) -> Delta:
+        """Add tokens to the output, as far as the answer's end."""
+        request = self.request
+        room = request.max_tokens - self.num_generated
+        delta = Delta(tokens[:room], "length" if len(tokens) >= room else None)
+        if not request.stop_tokens.isdisjoint(delta.tokens):
+            end = next(n for n, token in enumerate(tokens, 1) if token in request.stop_tokens)
+            delta = Delta(tokens[:end], "stop")
+        self.tokens += delta.tokens
+        return delta

@@ -50,14 +50,15 @@ def simulate(
 
 @dataclass(frozen=True)
 class _TraceHasher(BlockHasher):
-    """A trace has no tokens. Here a request's salt is its id, which finds its whole chain."""
+    """A trace has no tokens. Here a request's salt is its id, which finds its chain.
+
+    Where the trace does not name an answer's blocks, nothing could hit them, and none is cached.
+    """
 
     chains: dict[str, Sequence[BlockHash]] = field(default_factory=dict)
 
     def extend(self, hashes: list[BlockHash], tokens: Sequence[int], salt: str = "") -> None:
-        known = self.chains[salt]
-        for depth in range(len(hashes), len(tokens) // self.block_size):
-            hashes.append(known[depth] if depth < len(known) else f"{salt}/{depth}".encode())
+        hashes += self.chains[salt][len(hashes) : len(tokens) // self.block_size]
 
 
 @dataclass(slots=True)

@@ -89,10 +89,18 @@ def test_a_large_request_is_not_starved_by_small_ones():
     replica = ToyReplica(num_blocks=8)
     replica.add([0], 5)
     large = replica.add(letters("ABCDEFGH"))
-    for token in range(20):
+    for token in range(300):
         replica.add([token], 5)
         replica.step()
     assert replica.outputs[large]
+
+
+def test_a_short_prompt_overtakes_a_long_one():
+    replica = ToyReplica(max_batch_tokens=32)
+    long = replica.add(range(500))
+    replica.step()
+    short = replica.add([7] * 10)
+    assert [span.request.id for span in replica.step().spans] == [short, long]
 
 
 def test_a_request_that_can_never_fit_is_refused():

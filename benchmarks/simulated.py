@@ -1,0 +1,87 @@
+"""Every policy on the public traces, as Markdown: python -m benchmarks.simulated DATA_FOLDER"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from deployments.replay.readers import read_trace
+from deployments.replay.setup import PEERS, POLICIES, Setup
+from deployments.replay.simulator import PARTS, simulate
+from deployments.replay.summary import summarise
+from deployments.replay.trace import Trace
+
+TRACES = {
+    "conversation": "mooncake/conversation.jsonl",
+    "synthetic": "mooncake/synthetic.jsonl",
+    "claude-code": "claude-code",
+}
+# So quick that requests do not overlap, and only the order of eviction counts.
+ONE_CACHE = Setup(replicas=1, prefill_rate=1e7, step_s=1e-4)
+
+Figures = dict[str, float]
+
+
+def run(trace: Trace, setup: Setup) -> Figures:
+    return summarise(simulate(trace, setup))
+
+
+def show(*cells: object) -> None:
+    print(
+        "|",
+        " | ".join(f"{c:.3f}" if isinstance(c, float) else str(c) for c in cells),
+        "|",
+        flush=True,
+    )
+
+
+def show_run(name: str, figures: Figures) -> None:
+    show(name, *(figures[key] for key in ("hit_rate", "ttft_mean_s", "ttft_p50_s", "ttft_p99_s")))
+
+
+def plot(results: dict[str, Figures], path: Path) -> None:
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    titles = {"hit_rate": "Hit rate", "ttft_mean_s": "Mean TTFT, s", "ttft_p99_s": "p99 TTFT, s"}
+    colours = ["tab:gray" if policy in PEERS else "tab:orange" for policy in results]
+    for axes, (key, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
+        axes.barh(list(results), [figures[key] for figures in results.values()], color=colours)
+        axes.set_title(f"{title} (simulated)")
+    figure.axes[0].invert_yaxis()
+    figure.savefig(path, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--plot", type=Path, help="a PNG for the first table")
+    arguments = parser.parse_args()
+    traces = {name: read_trace(arguments.data / path) for name, path in TRACES.items()}
+
+    show("Policy", "Hit rate", "Mean", "Median", "p99")
+    headline = {policy: run(traces["conversation"], Setup(policy)) for policy in POLICIES}
+    for policy, figures in headline.items():
+        show_run(policy, figures)
+    for part in PARTS:
+        show_run(f"without {part}", run(traces["conversation"], Setup(without=frozenset([part]))))
+    if arguments.plot:
+        plot(headline, arguments.plot)
+
+    show("Trace", "Tokens", "LRU", "warmslot")
+    for name, trace in traces.items():
+        for millions in (1, 2, 4) if name == "conversation" else (1,):
+            ours = replace(ONE_CACHE, cache_tokens=millions * 10**6)
+            setups = replace(ours, policy="round-robin"), ours
+            show(name, f"{millions}M", *(run(trace, setup)["hit_rate"] for setup in setups))
+
+    show("Trace", "Replicas", "warmslot", "Routing alone", "Best peer", "Its mean")
+    for name, trace in traces.items():
+        for replicas in (4, 32) if name == "conversation" else (4, 8, 32):
+            setups_ = {p: Setup(p, replicas, speedup=replicas / 8) for p in POLICIES}
+            means = {policy: run(trace, setup)["ttft_mean_s"] for policy, setup in setups_.items()}
+            best = min(PEERS, key=means.__getitem__)
+            show(name, replicas, means["warmslot"], means["warmslot-routing"], best, means[best])
+
+
+if __name__ == "__main__":
+    main()
