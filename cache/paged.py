@@ -56,6 +56,11 @@ class PagedKV:
         """Gather [tokens, 2 * kv heads, head size], keys first."""
         return self._layers[layer].index_select(0, rows)
 
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy rows in all layers. All are read before any is written."""
+        rows = self._blocks.flatten(1, 2)
+        rows[:, list(targets)] = rows[:, list(sources)]
+
     def heads(self, layer: int) -> Tensor:
         """View a layer, uncopied, as [rows * 2 * kv heads, head size]."""
         return self._layers[layer].flatten(0, 1)

@@ -58,7 +58,7 @@ class LeaseLearner:
         self._table: Floats | None = None
         self._at_risk = np.zeros((*_SHAPE, len(_AGES)))
         self._reused = np.zeros_like(self._at_risk)
-        self._recent = np.zeros((2, *self._at_risk.shape))  # the same two, soon forgotten
+        self._recent = np.zeros((*self._at_risk.shape, 2))  # the same two, soon forgotten
         self._blocks = np.zeros(_SHAPE)  # what each kind brought to the cache, in `_seconds`
         self._seconds = 0.0
         self._last_end: float | None = None
@@ -98,12 +98,12 @@ class LeaseLearner:
                 shares = np.array([use.num_unclaimed + later + reused, reused]) / use.num_blocks
                 self._at_risk[use.kind][age] += shares[0]
                 self._reused[use.kind][age] += shares[1]
-                self._recent[:, *use.kind, age] += shares
+                self._recent[use.kind][age] += shares
                 if age + 1 < len(_AGES) and use.num_unclaimed + later:
                     self._ageing[age + 1].append(use)
 
     def _refit(self, capacity: int) -> None:
-        hazards, (at_risk, reused) = self._hazards(), self._recent
+        hazards, (at_risk, reused) = self._hazards(), np.moveaxis(self._recent, -1, 0)
         trends = []
         for era in _TREND_ERAS:  # Traffic drifts, so the levels follow the latest requests.
             expected = (hazards * at_risk)[..., era].sum()
@@ -143,11 +143,15 @@ def _best_leases(hazards: Floats, blocks_per_second: Floats, capacity: float) ->
     held = np.cumsum(
         unused / (1 - hazards) * (1 - hazards / 2) * np.diff(_AGES, prepend=0), axis=-1
     )
+
+    def best_at(price: float) -> NDArray[np.intp]:
+        best: NDArray[np.intp] = (1 - unused - price * held).argmax(axis=-1, keepdims=True)
+        return best
+
     low, high = 1e-12, 1.0
     for _ in range(24):
         price = (low * high) ** 0.5
-        best = (1 - unused - price * held).argmax(axis=-1)
-        filled = (np.take_along_axis(held, best[..., None], -1)[..., 0] * blocks_per_second).sum()
+        filled = (np.take_along_axis(held, best_at(price), -1)[..., 0] * blocks_per_second).sum()
         low, high = (price, high) if filled > capacity else (low, price)
-    leases: Floats = np.array(_AGES, dtype=float)[best]
+    leases: Floats = np.array(_AGES, dtype=float)[best_at(high)[..., 0]]
     return leases

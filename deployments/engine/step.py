@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from deployments.engine.interface import Logprob, Request
 
 
+MAX_DRAFTS = 31
+
+
 @dataclass(slots=True)
 class Span:
     """Consecutive tokens of one request whose KV this step computes."""
@@ -17,11 +20,16 @@ class Span:
     samples: bool  # the span ends at the newest token, so the next one is wanted
     # The prompt tokens that follow each of `tokens`, if their log-probabilities are wanted.
     targets: Sequence[int] = ()
+    # A tree of guesses at what follows a span of one token. That token is node 0, and drafts[i] is
+    # node i + 1, a child of the earlier node parents[i]. Node n's KV goes where position
+    # `start + n` would, it is rotated as `start` plus its depth, and it sees only its ancestors.
+    drafts: Sequence[int] = ()
+    parents: Sequence[int] = ()
 
     @property
     def num_outputs(self) -> int:
-        """How many of the last tokens need logits."""
-        return len(self.tokens) if self.targets else int(self.samples)
+        """How many of the last tokens, and of the drafts after them, need logits."""
+        return (len(self.tokens) if self.targets else int(self.samples)) + len(self.drafts)
 
 
 @dataclass(slots=True)

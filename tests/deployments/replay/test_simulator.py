@@ -52,7 +52,7 @@ def test_cache_aware_policies_follow_a_prefix_on_an_idle_cluster(policy):
 
 
 def test_a_tier_keeps_what_the_device_cannot():
-    setup = replace(INSTANT, cache_tokens=4096)
+    setup = replace(INSTANT, cache_tokens=4096, prefill_rate=20_000)
     rates = [
         summarise(simulate(chats(20), replace(setup, ram_tokens=n)))["hit_rate"] for n in (0, 10**6)
     ]
