@@ -63,6 +63,7 @@ class Settings(BaseModel):
     max_running: Count = 64
     max_batch_tokens: Count | None = None
     batching: Literal["continuous", "static"] = "continuous"
+    speculation: bool = True
     slots: Annotated[int, Field(ge=0, le=65536)] = 256
     slot_prompt_similarity: Share = 0.5
     chunk_size: Count = 256

@@ -8,8 +8,10 @@ from operator import attrgetter
 from cache.hashing import count_held, count_shared
 from cache.pool import BlockPool
 from cache.tiers.copying import Copied
+from cache.trees import MoveRows
 from deployments.engine.interface import Delta, EngineError, Request, Start
 from deployments.engine.sequence import Sequence
+from deployments.engine.speculation.speculator import Speculator
 from deployments.engine.state import ReplicaState
 from deployments.engine.step import Result, Span, Step
 from deployments.engine.transfers import Restoring, Transfers
@@ -25,10 +27,14 @@ class Limits:
     max_batch_tokens: int
     static_batching: bool = False
     short_first: bool = True
+    speculation: bool = False
 
 
 class Scheduler:
-    def __init__(self, num_blocks: int, state: ReplicaState, limits: Limits) -> None:
+    def __init__(
+        self, num_blocks: int, state: ReplicaState, limits: Limits, move: MoveRows | None = None
+    ) -> None:
+        """Speculation needs `move`, which copies rows of the KV."""
         self.pool = BlockPool(num_blocks, state.log, state.leases)
         self.transfers = Transfers(self.pool, state)
         self.waiting: list[Sequence] = []  # both in order of rank
@@ -39,6 +45,9 @@ class Scheduler:
         self._limits = limits
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
+        self._speculator = None
+        if limits.speculation and move:
+            self._speculator = Speculator(self._sequences, self.pool, state, move)
 
     def add(self, request: Request, now: float) -> None:
         """Queue a request, unless it could never finish and would block the queue."""
@@ -60,6 +69,8 @@ class Scheduler:
         """End a request. Safe while a step runs, because only `plan` hands blocks out again."""
         if sequence := self._sequences.pop(request_id, None):
             (self.running if sequence.blocks else self.waiting).remove(sequence)
+            if self._speculator:
+                self._speculator.forget(sequence)
             self._release(sequence, now)
 
     def plan(self, now: float) -> Step:
@@ -84,6 +95,8 @@ class Scheduler:
             if sequence.blocks and budget and not sequence.num_restoring:
                 step.spans.append(self._span(sequence, budget))
                 budget -= len(step.spans[-1].tokens)
+        if self._speculator:
+            self._speculator.extend(step, budget, now)
         return step
 
     def commit(
@@ -91,14 +104,20 @@ class Scheduler:
     ) -> dict[str, Delta | EngineError]:
         """Record what a step computed, and return what each request's client is to hear."""
         news: dict[str, Delta | EngineError] = {}
+        outcomes = []
         for span, result in zip(step.spans, results, strict=True):
             sequence = self._sequences.get(span.request.id)
             if sequence is None or sequence.blocks is not span.blocks:
                 continue  # It was aborted while the step ran.
-            if result.error is not None:
+            if result.error is None:
+                outcomes.append((span, result))
+            else:
                 news[span.request.id] = EngineError(result.error)
                 self.remove(span.request.id, now)
-                continue
+        if self._speculator:
+            self._speculator.commit(outcomes, now)
+        for span, result in outcomes:
+            sequence = self._sequences[span.request.id]
             end = span.start + len(span.tokens)
             if span.start < sequence.num_ever_computed:
                 self._state.num_recomputed += min(end, sequence.num_ever_computed) - span.start
@@ -128,6 +147,8 @@ class Scheduler:
     def clear(self) -> None:
         """Empty the cache. Running requests go on, and add nothing to it."""
         self.pool.clear()
+        if self._speculator:
+            self._speculator.clear()
         for sequence in self.running:
             sequence.is_caching = False
 

@@ -55,6 +55,7 @@ class ReplicaState:
         self.capacity = (
             0  # blocks in the largest tier; each has every chunk, so that is all there is
         )
+        self.drafts = {"accepted": 0, "rejected": 0}
         self.num_recomputed = 0  # tokens, after preemptions
         # The engine sets these two, since it alone knows what a chunk of its KV is.
         self.tiers: Tiers = NoTiers()

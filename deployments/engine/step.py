@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from deployments.engine.interface import Logprob, Request
 
-
 MAX_DRAFTS = 31
 
 
@@ -43,5 +42,6 @@ class Result:
 
     tokens: list[int] = field(default_factory=list)  # empty unless the span samples
     error: str | None = None  # fails this request alone
+    leaf: int = 0  # the last node accepted: all tokens but the last are the path to it
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # of the span's targets

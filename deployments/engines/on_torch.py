@@ -41,7 +41,12 @@ def start(
     if tokens < (settings.max_context or settings.block_size):
         raise StartupError(f"free memory holds KV for only {tokens} tokens: lower max_context")
     batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[runner.device.type]
-    limits = Limits(settings.max_running, batch_tokens, settings.batching == "static")
+    limits = Limits(
+        settings.max_running,
+        batch_tokens,
+        settings.batching == "static",
+        speculation=settings.speculation,
+    )
     digest = fingerprint(
         model_dir,
         engine="torch",

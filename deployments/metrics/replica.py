@@ -130,6 +130,10 @@ class ReplicaMetrics(Metrics):
         for scale, num_tokens in self._capacity.missed_tokens.items():
             missed.add_metric([str(scale)], num_tokens)
         yield missed
+        drafts = CounterMetricFamily("warmslot_draft_tokens", "Tokens guessed.", labels=["outcome"])
+        for outcome, count in self._state.drafts.items():
+            drafts.add_metric([outcome], count)
+        yield drafts
 
     def _on_event(self, event: Event) -> None:
         self._lifetimes.on_event(event, time.monotonic())

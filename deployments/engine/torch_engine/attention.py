@@ -7,13 +7,14 @@ that it wrote itself, even as padding.
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cache.paged import PagedKV
+from cache.trees import depths
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
@@ -30,6 +31,7 @@ class Queries:
     offset: int  # of the first one in the flattened batch
     count: int
     context: Tensor  # the KV row of each position
+    parents: Sequence[int] = ()  # if the tokens are a tree, as in `Span`
 
 
 class Attention:
@@ -112,7 +114,7 @@ class _SparseSingles:
 
 
 class _Run:
-    """Consecutive queries of one request, in tiles that skip the keys ahead of them."""
+    """One request's queries, a run or a tree, in tiles that skip the keys ahead of them."""
 
     def __init__(self, kv: PagedKV, run: Queries, window: int | None, group_size: int) -> None:
         self._kv = kv
@@ -121,8 +123,12 @@ class _Run:
         size = min(run.count, _TILE_QUERIES[kv.device.type])
         # The mask of a full tile at the context's end. Any other tile's is a corner of it.
         positions = torch.arange(length, device=kv.device)
+        if run.parents:  # A tree is smaller than a tile.
+            positions[-size:] = length - size + torch.tensor(depths(run.parents), device=kv.device)
         distance = positions[-size:, None] - positions
         hidden = (distance < 0) | (distance >= (window or length))
+        if run.parents:
+            hidden[:, -size:] |= _strangers(run.parents).to(kv.device)
         mask = _additive(hidden, kv.dtype).repeat_interleave(group_size, dim=0)
 
         self._tiles: list[tuple[slice, slice, Tensor]] = []
@@ -145,6 +151,14 @@ class _Run:
             output[tokens] = result[0].unflatten(1, tile.shape[1:3]).transpose(0, 1)
 
 
+def _strangers(parents: Sequence[int]) -> Tensor:
+    """Say for each node of a tree which others are not its ancestors."""
+    related = torch.eye(len(parents) + 1, dtype=torch.bool)
+    for node, parent in enumerate(parents, 1):
+        related[node] |= related[parent]
+    return ~related
+
+
 def _has_sparse_kernels(kv: PagedKV) -> bool:
     return kv.device.type == "cpu" and kv.dtype == torch.float32
 
@@ -153,7 +167,7 @@ def _trim(queries: Queries, window: int | None) -> Queries:
     """Drop the context that even the first query cannot see."""
     if window is None:
         return queries
-    return Queries(queries.offset, queries.count, queries.context[1 - window - queries.count :])
+    return replace(queries, context=queries.context[1 - window - queries.count :])
 
 
 def _similar_lengths(singles: list[Queries], max_keys: int) -> Iterator[list[Queries]]:

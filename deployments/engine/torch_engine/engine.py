@@ -46,7 +46,7 @@ class TorchEngine:
         runner.allocate(num_blocks, block_size)
         self.max_context = min(runner.architecture.max_context, num_blocks * block_size)
         self.store = state.tiers = store
-        self.scheduler = Scheduler(num_blocks, state, limits)
+        self.scheduler = Scheduler(num_blocks, state, limits, runner.kv.move)
         self._runner = runner
         self._factories = [*custom, grammars]  # The grammar has the last word.
         self._has_custom = bool(custom)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cache.paged import PagedKV
+from cache.trees import depths
 from deployments.engine.step import Span
 from deployments.engine.torch_engine.architecture import Architecture
 from deployments.engine.torch_engine.attention import Attention, Queries
@@ -42,10 +43,12 @@ class Model:
         positions: list[int] = []
         queries: list[Queries] = []
         for span in spans:
-            end = span.start + len(span.tokens)
-            queries.append(Queries(len(tokens), len(span.tokens), kv.rows(span.blocks, 0, end)))
-            tokens += span.tokens
+            count, end = len(span.tokens) + len(span.drafts), span.start + len(span.tokens)
+            context = kv.rows(span.blocks, 0, span.start + count)
+            queries.append(Queries(len(tokens), count, context, span.parents))
+            tokens += [*span.tokens, *span.drafts]
             positions += range(span.start, end)
+            positions += [span.start + depth for depth in depths(span.parents)[1:]]
         rows = torch.cat([q.context[-q.count :] for q in queries]).to(device)
         turns = arch.rope.turns(torch.tensor(positions, device=device))
         group_size = arch.num_heads // arch.num_kv_heads
@@ -63,7 +66,7 @@ class Model:
         ends = []
         for q, span in zip(queries, spans, strict=True):
             if span.num_outputs:
-                ends.append(Queries(len(keep), span.num_outputs, q.context))
+                ends.append(Queries(len(keep), span.num_outputs, q.context, q.parents))
                 keep += range(q.offset + q.count - span.num_outputs, q.offset + q.count)
         hidden = hidden[keep]
         if keep:

@@ -12,7 +12,7 @@ from deployments.engine.torch_engine.architecture import read_architecture
 from deployments.engine.torch_engine.linear import choose_kernel
 from deployments.engine.torch_engine.model import Model
 from deployments.engine.torch_engine.processors import LogitsProcessor
-from deployments.engine.torch_engine.sampling import Peak, emit, find_peaks, score
+from deployments.engine.torch_engine.sampling import Peak, find_peaks, score, walk
 from deployments.engine.torch_engine.weights import Weights
 
 _SCORED_AT_ONCE = 128  # A row of logits is as long as the vocabulary.
@@ -68,25 +68,27 @@ class ModelRunner:
         if not step.spans:
             return []
         hidden = self._model.forward(step.spans, self.kv)
+        rows: list[int] = []
         results, sampled, end = [], [], 0
         for span in step.spans:
             start, end = end, end + span.num_outputs
             results.append(Result(prompt_logprobs=self._score_prompt(span, hidden, start)))
             if span.samples:
-                sampled.append((end - 1, span, results[-1]))
-        logits = self._model.logits(hidden[[row for row, _, _ in sampled]])
+                sampled.append((len(rows), span, results[-1]))
+                rows += range(end - 1 - len(span.drafts), end)
+        logits = self._model.logits(hidden[rows])
         peaks = find_peaks(logits)
-        for row, (_, span, result) in enumerate(sampled):
-            self._sample(logits[row], peaks[row], span, result)
+        for row, span, result in sampled:
+            self._sample(logits[row:], peaks[row:], span, result)
         if self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
             torch.cuda.current_stream(self.device).synchronize()
         return results
 
-    def _sample(self, logits: Tensor, peak: Peak, span: Span, result: Result) -> None:
+    def _sample(self, logits: Tensor, peaks: list[Peak], span: Span, result: Result) -> None:
         """Whatever goes wrong here, an operator's processor included, fails this request alone."""
         processors = self.processors.get(span.request.id, ())
         try:
-            emit(logits, peak, span.request, processors, span.start + len(span.tokens), result)
+            walk(logits, peaks, span, processors, result)
         except Exception as error:
             result.error = f"sampling failed: {error}"
 

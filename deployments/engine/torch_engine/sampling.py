@@ -8,13 +8,34 @@ import torch
 from torch import Tensor
 
 from deployments.engine.interface import Logprob, Request, Sampling
-from deployments.engine.step import Result
+from deployments.engine.step import Result, Span
 from deployments.engine.torch_engine.processors import LogitsProcessor
 
 _COLDEST = 1e-6  # Below this, float32 logits cannot tell a temperature from zero.
 _HOTTEST = 1e30  # Keeps the divisor finite in float32.
 
 Peak = tuple[float, int]  # a row's highest logit, and its token
+
+
+def walk(
+    logits: Tensor,
+    peaks: Sequence[Peak],
+    span: Span,
+    processors: Sequence[LogitsProcessor],
+    result: Result,
+) -> None:
+    """Sample as plain decoding would, for as long as the span's tree has each token's logits."""
+    request, position = span.request, span.start + len(span.tokens)
+    children = {edge: n for n, edge in enumerate(zip(span.parents, span.drafts, strict=True), 1)}
+    while True:
+        token = emit(logits[result.leaf], peaks[result.leaf], request, processors, position, result)
+        position += 1
+        is_last = (
+            token in request.stop_tokens or position >= len(request.prompt) + request.max_tokens
+        )
+        if is_last or (result.leaf, token) not in children:
+            return
+        result.leaf = children[result.leaf, token]
 
 
 def emit(

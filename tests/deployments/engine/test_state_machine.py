@@ -19,6 +19,7 @@ class ReplicaMachine(RuleBasedStateMachine):
         max_running=st.integers(1, 5),
         max_batch_tokens=st.integers(1, 12),
         static_batching=st.booleans(),
+        speculation=st.booleans(),
         chunk_size=st.sampled_from([4, 8]),
         ram_chunks=st.sampled_from([0, 2, 20]),
     )

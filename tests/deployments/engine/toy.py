@@ -73,7 +73,7 @@ class ToyReplica:
             *(state.lock, state.log, state.leases, self.metrics),
         )
         limits = Limits(**{"max_running": 64, "max_batch_tokens": 256} | limits)
-        self.scheduler = Scheduler(num_blocks, state, limits)
+        self.scheduler = Scheduler(num_blocks, state, limits, self._move)
         self.pool = self.scheduler.pool
         self.memory = [[None] * block_size for _ in range(num_blocks)]
         self.copies_at_once = True
@@ -157,10 +157,25 @@ class ToyReplica:
         copies = restore_chunks(self.store, restoring.plan, copy_in, lambda: restoring.is_wanted)
         self.scheduler.end_restore(restoring, copies, self.now)
 
+    def _move(self, sources, targets):
+        size = self.hasher.block_size
+        values = [self.memory[row // size][row % size] for row in sources]
+        for row, value in zip(targets, values, strict=True):
+            self.memory[row // size][row % size] = value
+
     def _compute(self, span):
         size = self.hasher.block_size
-        for position, token in enumerate(span.tokens, span.start):
+        for position, token in enumerate([*span.tokens, *span.drafts], span.start):
             self.memory[span.blocks[position // size]][position % size] = token
         self.num_computed += len(span.tokens)
-        context = [token for block in span.blocks for token in self.memory[block]]
-        return Result([next_token(context[: span.start + len(span.tokens)])] * span.samples)
+        held = [token for block in span.blocks for token in self.memory[block]]
+        context, result = held[: span.start + len(span.tokens)], Result()
+        children = {
+            edge: n for n, edge in enumerate(zip(span.parents, span.drafts, strict=True), 1)
+        }
+        while span.samples:
+            result.tokens.append(next_token(context + result.tokens))
+            if (result.leaf, result.tokens[-1]) not in children:
+                break
+            result.leaf = children[result.leaf, result.tokens[-1]]
+        return result

@@ -1,0 +1,1 @@
+"""Guessing several tokens ahead, without a second model and without tensors."""
