@@ -26,6 +26,7 @@ from deployments.engine.state import CacheOptions
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Size = Annotated[ByteSize, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -72,6 +73,15 @@ class Settings(BaseModel):
     disk_cache_dir: Name | None = None
     cache_ram_similarity: Share = 0.5
     routing: Literal["warmslot", "round-robin"] = "warmslot"
+    max_queued: Count = 512
+    request_timeout_s: Seconds = 3600
+    stall_timeout_s: Seconds = 300
+    drain_timeout_s: Seconds = 60
+    max_replicas: Count | None = None
+    target_requests: Count | None = None
+    scale_up_delay_s: Seconds = 20
+    scale_down_delay_s: Seconds = 300
+    ingresses: Count = 1
     log_requests: bool = True
     record_trace: Name | None = None
     # Not a setting: it is in no dump, and goes only where copies of these settings go.
@@ -145,7 +155,9 @@ class Settings(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _fits_the_cache(self) -> Self:
+    def _agree(self) -> Self:
+        if self.max_replicas and self.max_replicas < (self.replicas or 1):
+            raise ValueError("max_replicas is below replicas")
         if self.chunk_size % self.block_size:
             raise ValueError(f"chunk_size must be a multiple of block_size, {self.block_size}")
         if self.kv_cache_tokens is not None:

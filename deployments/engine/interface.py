@@ -1,6 +1,6 @@
 """What passes between the API and an engine: token ids, never text."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -23,6 +23,10 @@ class EngineError(Exception):
 
 class UnavailableError(EngineError):
     """No replica can take the request now."""
+
+
+class OverloadedError(EngineError):
+    """Every queue that could take the request is full."""
 
 
 class InvalidRequestError(EngineError):
@@ -63,6 +67,8 @@ class Request:
     salt: str = ""  # what `hashes` were rooted in
     logprobs: int | None = None  # report each token's log-probability, and so many alternatives
     prompt_logprobs: bool = False  # the same for the prompt; needs `logprobs`
+    priority: int = 0  # lower goes first
+    output: Sequence[int] = ()  # sent before a replica failed; the answer goes on after them
     follows: str | None = None  # the replica that has just run this prompt for another choice
     peer: Peer | None = None  # where to pull what the replica lacks
 
