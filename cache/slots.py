@@ -69,6 +69,16 @@ class SlotTable:
             )
         )
 
+    def adopt(self, slot: Slot, lease_end: float, now: float) -> None:
+        """Lease a chain from elsewhere, in the slot that has its start or else in a free one."""
+        start = slot.chain[: slot.num_prompt_blocks]
+        idle = [own for own in self.slots if not own.num_requests]
+        same = [own for own in idle if start and own.chain[: own.num_prompt_blocks] == start]
+        for own in (same or [own for own in idle if own.is_free(now)])[:1]:
+            self._set(
+                replace(slot, number=own.number, num_requests=0, last_used=now, lease_end=lease_end)
+            )
+
     def count_leases(self, now: float) -> int:
         return len(self._ends) - bisect_right(self._ends, now)
 

@@ -12,10 +12,10 @@ from deployments.api.endpoints import engine_request
 from deployments.api.errors import ApiError
 from deployments.api.exchange import read_json
 from deployments.api.served_model import ServedModel
-from deployments.engine.interface import UnavailableError
+from deployments.engine.interface import EngineError
 from deployments.fleet import Fleet
-from deployments.metrics.ingress import IngressMetrics
 from deployments.metrics.page import MetricsPage, share_folder
+from deployments.siblings import Siblings
 from router.explanation import explain
 
 _LOAD_FIELDS = (
@@ -34,9 +34,7 @@ _ANY_GENERATION_BODY = {
 }
 
 
-def admin_routes(
-    fleet: Fleet, model: ServedModel, metrics: IngressMetrics, ingress_id: str
-) -> APIRouter:
+def admin_routes(fleet: Fleet, model: ServedModel, siblings: Siblings) -> APIRouter:
     routes = APIRouter(tags=["operations"])
 
     @routes.get("/health")
@@ -50,14 +48,15 @@ def admin_routes(
     async def scrape() -> Response:
         """Prometheus text for the whole deployment."""
         page = MetricsPage()
-        answers = await fleet.ask_all("metrics")
+        answers, ingresses = await asyncio.gather(fleet.ask_all("metrics"), siblings.all_metrics())
         folders = Counter(folder for folder, _ in answers.values())
         for replica_id, (folder, families) in answers.items():
             share_folder(families, folders[folder])
             page.add(families, replica=replica_id)
         for replica_id in fleet.members:
             page.add_up(replica_id, replica_id in answers)
-        page.add(metrics.registry.collect(), ingress=ingress_id)
+        for ingress_id, families in ingresses.items():
+            page.add(families, ingress=ingress_id)
         return Response(page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.get("/replicas")
@@ -92,7 +91,7 @@ def admin_routes(
         wanted = await asyncio.to_thread(engine_request, raw, model, "explained")
         try:
             return explain(fleet.decide(wanted), model.hasher.block_size)
-        except UnavailableError as error:
+        except EngineError as error:
             raise ApiError(str(error), status=503) from None
 
     @routes.delete("/cache")

@@ -12,6 +12,7 @@ from deployments.config import LocalSettings, Settings, StartupError, parse_sett
 from deployments.engines import check_engine, choose_engine
 from deployments.ingress import Ingress
 from deployments.model_files import fetch_model
+from deployments.peers import HANDOVER_SECONDS
 from deployments.replica import Replica
 
 # Our scheduler does the admission, so Serve must never hold a call back.
@@ -29,6 +30,7 @@ def resolve(settings: Settings) -> Settings:
     gpus = 0 if settings.device == "cpu" else count_gpus()
     device = "cuda" if gpus or settings.device == "cuda" else "cpu"
     replicas = settings.replicas or (max(1, gpus // settings.num_workers) if gpus else 2)
+    replicas = min(replicas, settings.max_replicas or replicas)
     settings = settings.model_copy(update={"device": device, "replicas": replicas})
     settings = settings.model_copy(update={"engine": choose_engine(settings)})
     model_dir = fetch_model(settings, weights=False)
@@ -52,6 +54,24 @@ def _runtime_env() -> dict[str, Any]:
     return inherited | {"env_vars": _VARIABLES | inherited.get("env_vars", {})}
 
 
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if (settings.max_replicas or 0) <= (settings.replicas or 1):
+        return {"num_replicas": settings.replicas}
+    target = settings.target_requests or max(1, settings.max_running // 2)
+    window = min(10, settings.scale_up_delay_s)
+    return {
+        "autoscaling_config": {
+            "min_replicas": settings.replicas,
+            "max_replicas": settings.max_replicas,
+            "target_ongoing_requests": target + settings.ingresses,  # Each keeps a poll open.
+            "upscale_delay_s": settings.scale_up_delay_s,
+            "downscale_delay_s": settings.scale_down_delay_s,
+            "look_back_period_s": 2 * window,
+            "metrics_interval_s": window / 2,
+        }
+    }
+
+
 def bind(settings: Settings) -> Application:
     common: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
@@ -62,7 +82,9 @@ def bind(settings: Settings) -> Application:
     }
     replica = serve.deployment(
         Replica,
-        num_replicas=settings.replicas,
+        **_scaling(settings),
+        health_check_period_s=2,
+        graceful_shutdown_timeout_s=settings.drain_timeout_s + HANDOVER_SECONDS,
         request_router_config={"request_router_class": "router.request_router.PinnedRouter"},
         ray_actor_options={
             "num_cpus": settings.threads or 0,
@@ -73,6 +95,7 @@ def bind(settings: Settings) -> Application:
     )
     ingress = serve.deployment(
         serve.ingress()(Ingress),
+        num_replicas=settings.ingresses,
         ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env()},
         **common,
     )

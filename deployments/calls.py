@@ -1,8 +1,10 @@
 """Calls to one named replica, over Serve's gRPC transport."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from contextvars import Context
+from dataclasses import dataclass
 from typing import Any
 
 from grpc import RpcError
@@ -12,13 +14,21 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from deployments.engine.interface import EngineError, UnavailableError
+from deployments.listener import request_id
 
 _FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
 
 
 def current_request_id() -> str:
     """Return the `x-request-id` of the HTTP request that is being served."""
-    return _get_serve_request_context().request_id
+    return request_id.get() or _get_serve_request_context().request_id
+
+
+@dataclass(slots=True)
+class _Stream:
+    replica_id: str
+    response: Any
+    last_heard: float
 
 
 class PinnedCalls:
@@ -27,6 +37,7 @@ class PinnedCalls:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle = handle.options(_by_reference=False)
         self._methods: dict[str, DeploymentHandle[Any]] = {}
+        self._streams: dict[int, _Stream] = {}
 
     async def call(self, replica_id: str, method: str, *args: object, timeout: float = 5) -> Any:
         response = self._start(replica_id, method, args, stream=False)
@@ -44,13 +55,24 @@ class PinnedCalls:
         self, replica_id: str, method: str, *args: object
     ) -> AsyncGenerator[Any, None]:
         response = self._start(replica_id, method, args, stream=True)
+        self._streams[id(response)] = stream = _Stream(replica_id, response, time.monotonic())
         try:
             async for item in response:
+                stream.last_heard = time.monotonic()
                 yield item
         except _FAILURES as error:
             raise _translate(error, replica_id) from None
         finally:
+            del self._streams[id(response)]
             response.cancel()
+
+    def cut_silent(self, replica_id: str, seconds: float) -> bool:
+        """Fail a replica's streams that have been silent so long, and say whether it has any."""
+        streams = [stream for stream in self._streams.values() if stream.replica_id == replica_id]
+        for stream in streams:
+            if time.monotonic() - stream.last_heard > seconds:
+                stream.response.cancel()
+        return bool(streams)
 
     def _start(self, replica_id: str, method: str, args: tuple[object, ...], stream: bool) -> Any:
         if method not in self._methods:

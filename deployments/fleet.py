@@ -1,4 +1,4 @@
-"""All replicas as one engine: follows their events, and routes each request to one."""
+"""The replicas as an ingress sees them: follows their events, and routes each request to one."""
 
 import asyncio
 import time
@@ -9,8 +9,16 @@ from typing import Any
 from cache.chunks import ChunkPlanner
 from deployments.calls import PinnedCalls, current_request_id
 from deployments.config import Settings
-from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
+from deployments.engine.interface import (
+    Delta,
+    EngineError,
+    OverloadedError,
+    Request,
+    UnavailableError,
+)
+from deployments.failover import ReplicaError
 from deployments.metrics.ingress import IngressMetrics
+from deployments.relay import Relay
 from deployments.request_log import Trip
 from router.index import ReplicaIndex
 from router.policy import Prompt, RoundRobin
@@ -19,6 +27,7 @@ from router.router import Decision, Router
 
 _POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
 _RETRY_SECONDS = 0.2
+_SILENCE = 10  # seconds
 _REPAIR_SECONDS = 5  # A snapshot is large.
 
 
@@ -29,14 +38,18 @@ class Fleet:
             settings.slot_prompt_similarity,
             RoundRobin() if settings.routing == "round-robin" else Warmslot(),
             pulls=settings.routing == "warmslot",
+            share=1 / settings.ingresses,
         )
         self.descriptions: dict[str, dict[str, Any]] = {}
         self.first_contact = asyncio.Event()
         self._num_expected = settings.replicas or 1
+        self._max_queued = settings.max_queued
+        self._watchdogs: set[asyncio.Task[None]] = set()
         self._was_complete = False
         self._calls = calls
         self._metrics = metrics
         self._followers: dict[str, asyncio.Task[None]] = {}
+        self._relays: dict[str, Relay] = {}
         self._suspects: set[str] = set()  # replicas of which the index has predicted too much
         metrics.replicas.labels("wanted").set(self._num_expected)
         metrics.replicas.labels("ready").set_function(lambda: len(self.router.replicas))
@@ -57,20 +70,32 @@ class Fleet:
         for replica_id in replica_ids - self._followers.keys():
             self._followers[replica_id] = asyncio.create_task(self._follow(replica_id))
 
-    def decide(self, request: Request) -> Decision:
-        if not self.router.replicas:
-            raise UnavailableError("no replica is ready")
-        prompt = Prompt(request.id, request.hashes, len(request.prompt), request.follows)
+    def decide(self, request: Request, avoid: frozenset[str] = frozenset()) -> Decision:
+        replicas = self.router.replicas
+        if not replicas:
+            raise UnavailableError("No replica is ready.")
+        if request.is_new:
+            avoid |= {name for name, r in replicas.items() if r.num_waiting >= self._max_queued}
+        if replicas.keys() <= avoid:
+            raise OverloadedError("Every replica's queue is full.")
+        prompt = Prompt(request.id, request.hashes, len(request.prompt), request.follows, avoid)
         return self.router.decide(prompt, time.monotonic())
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def wait_for_replica(self, avoid: frozenset[str], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.router.replicas.keys() <= avoid:
+            if time.monotonic() > deadline:
+                raise UnavailableError("The request's replica failed, and no other is ready.")
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def attempt(self, request: Request, avoid: frozenset[str]) -> AsyncGenerator[Delta, None]:
         trip = Trip(current_request_id() or request.id)
-        trip.decision = decision = self.decide(request)
+        trip.decision = decision = self.decide(request, avoid)
         self.router.commit(decision, trip.began)
         trip.routing_s = time.monotonic() - trip.began
         self._metrics.routing.observe(trip.routing_s)
         replica = decision.chosen.replica
-        stream = self._calls.stream(replica.id, "generate", request, decision.proposal)
+        stream = self._relays[replica.id].generate(request, decision.proposal)
         try:
             async with aclosing(stream):
                 async for delta in stream:
@@ -78,8 +103,10 @@ class Fleet:
                         self._suspects.add(replica.id)
                     trip.saw(delta)
                     yield delta
-        except EngineError:
+        except EngineError as error:
             trip.outcome = "failed"
+            if isinstance(error, UnavailableError | OverloadedError):
+                raise ReplicaError(replica.id, error) from None
             raise
         finally:
             if not trip.start:  # It may never have arrived, and then no event will settle it.
@@ -135,10 +162,22 @@ class Fleet:
     def _admit(self, replica: ReplicaIndex, description: dict[str, Any]) -> None:
         self.router.replicas[replica.id] = replica
         self.descriptions[replica.id] = description
+        self._relays[replica.id] = Relay(self._calls, replica.id)
         self._was_complete |= len(self.router.replicas) >= self._num_expected
         self.first_contact.set()
 
+    async def _cut_silent_streams(self, replica_id: str) -> None:
+        """A replica that drains goes on talking. One on a lost node never closes its streams."""
+        while replica_id not in self.router.replicas and self._calls.cut_silent(
+            replica_id, _SILENCE
+        ):
+            await asyncio.sleep(1)
+
     def _forget(self, replica_id: str) -> None:
+        if replica_id in self.router.replicas:
+            self._watchdogs.add(task := asyncio.create_task(self._cut_silent_streams(replica_id)))
+            task.add_done_callback(self._watchdogs.discard)
         self.router.remove(replica_id)
         self._suspects.discard(replica_id)
         self.descriptions.pop(replica_id, None)
+        self._relays.pop(replica_id, None)

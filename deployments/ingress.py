@@ -1,10 +1,12 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
+from prometheus_client.core import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -13,11 +15,14 @@ from deployments.admin import admin_routes
 from deployments.api.app import create_app
 from deployments.api.served_model import ServedModel
 from deployments.calls import PinnedCalls
-from deployments.config import Settings
+from deployments.config import LocalSettings, Settings
+from deployments.failover import Failover
 from deployments.fleet import Fleet
+from deployments.listener import bind_port, listen
 from deployments.metrics.ingress import IngressMetrics
 from deployments.model_files import fetch_model
 from deployments.recorder import Recorder
+from deployments.siblings import Siblings
 from router import membership
 
 
@@ -29,19 +34,31 @@ class Ingress:
             request_log.enable()
         self._recorder: Recorder | None = None
         metrics = IngressMetrics()
+        self._siblings = Siblings(metrics, settings.ingresses)
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
         loop = asyncio.get_running_loop()
         membership.follow(lambda ids: loop.call_soon_threadsafe(fleet.set_members, ids))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
+        model = await asyncio.to_thread(  # It takes seconds, which the replicas need too.
+            ServedModel.load, model_dir, settings.public_name, 0, settings.hasher
+        )
         await fleet.first_contact.wait()  # Only a replica knows how long a context fits.
         max_context = min(replica["max_context"] for replica in fleet.descriptions.values())
-        model = ServedModel.load(model_dir, settings.public_name, max_context, settings.hasher)
+        model = replace(model, max_context=max_context)
         ingress_id = serve.get_replica_context().replica_id.unique_id
+        engine = Failover(fleet, metrics.failovers.inc)
         if settings.record_trace:
             path = Path(settings.record_trace, f"{ingress_id}.jsonl").expanduser()
-            self._recorder = Recorder(fleet, path, settings.hasher, settings.trace_key)
-        self._app = create_app(self._recorder or fleet, model, metrics)
-        self._app.include_router(admin_routes(fleet, model, metrics, ingress_id))
+            self._recorder = Recorder(engine, path, settings.hasher, settings.trace_key)
+        self._app = create_app(self._recorder or engine, model, metrics)
+        self._app.include_router(admin_routes(fleet, model, self._siblings))
+        if isinstance(settings, LocalSettings):
+            self._listener = listen(
+                self._app, bind_port(settings.host, settings.port, settings.ingresses > 1)
+            )
+
+    async def own_metrics(self) -> tuple[str, list[Metric]]:
+        return self._siblings.own_metrics()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

@@ -4,7 +4,6 @@ import json
 import logging
 import shlex
 import signal
-import socket
 import sys
 import time
 from contextlib import suppress
@@ -17,6 +16,7 @@ from ray import serve
 from deployments.app import bind, count_gpus, resolve
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
 from deployments.engine.torch_engine.weights import weight_files
+from deployments.listener import bind_port
 from deployments.model_files import fetch_model
 from deployments.private_ray import private_ray
 
@@ -40,8 +40,7 @@ def app(args: dict[str, Any]) -> NoReturn:
 
 def _check_port(host: str, port: int) -> None:
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        socket.create_server((host, port), family=family).close()
+        bind_port(host, port).close()
     except OSError as error:
         raise StartupError(f"cannot listen on host={host} port={port}: {error.strerror}") from None
 
@@ -66,11 +65,11 @@ def _prepare(local: LocalSettings) -> Settings:
 
 def _serve(settings: Settings, host: str, port: int) -> None:
     print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
-    with private_ray((settings.replicas or 1) * settings.threads if settings.threads else None):
+    with private_ray((settings.max_replicas or settings.replicas or 1) * settings.threads if settings.threads else None):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        serve.start(proxy_location="Disabled", logging_config=quiet)  # The ingress listens itself.
         try:
             try:
                 serve.run(bind(settings), name="warmslot")
@@ -83,7 +82,7 @@ def _serve(settings: Settings, host: str, port: int) -> None:
             while True:
                 time.sleep(3600)
         finally:
-            serve.shutdown()
+            serve.delete("warmslot")  # The rest of Serve ends with Ray.
 
 
 def _cause(error: RuntimeError) -> str:

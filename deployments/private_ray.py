@@ -17,6 +17,20 @@ ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_worker_niceness": "0",  # By default the engines would yield to every other program.
+    # Ray's defaults watch a large cluster, and would take a seventh of a core from the engines.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # Look for new log files only now and then.
+    "LOG_NAME_UPDATE_INTERVAL_S": "1",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "60",
 }
 
 

@@ -13,19 +13,28 @@ from prometheus_client.core import Metric
 from ray import serve
 
 from cache.chunks import Chunk
-from cache.events import Event, Removed, Stored
+from cache.events import Event, Removed, Slot, Stored
+from cache.tiers.copying import save_chunk
 from deployments.config import Settings
-from deployments.engine.interface import Delta, EngineError, Request, UnavailableError, fit
+from deployments.engine.interface import (
+    Delta,
+    EngineError,
+    GoneError,
+    OverloadedError,
+    Request,
+    fit,
+)
 from deployments.engine.state import ReplicaState
 from deployments.engines import start_engine
 from deployments.machine import identify_folder
 from deployments.metrics.replica import ReplicaMetrics
 from deployments.model_files import fetch_model
 from deployments.peers import Peers
+from deployments.relay import Outboxes, Preview
 from router.messages import Load, Proposal, Update
 
 # Blocks come and go on almost every step, so news of them waits this long for company.
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 
 
 class Replica:
@@ -42,21 +51,38 @@ class Replica:
         on_device = load.free_blocks + load.cached_blocks + load.used_blocks
         self._state.capacity = max(on_device, self._store.capacity * self._state.planner.width)
         self._metrics.watch(self._engine)
-        self._store.pull = Peers(self._store.spec.fingerprint).pull
+        self._engine.stall_seconds = settings.stall_timeout_s
+        self._peers = Peers(self._state, self._store.spec.fingerprint, self._read)
+        self._store.pull = self._peers.pull
         self._folder = identify_folder(settings.tier_limits.disk_dir)
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         self._last_urgent = 0
+        self._outboxes = Outboxes()
         self._state.log.listeners.append(self._on_event)
 
     async def generate(
-        self, request: Request, proposal: Proposal, *, replica_id: str
+        self, request: Request, proposal: Proposal, relay_id: str = "", *, replica_id: str
     ) -> AsyncGenerator[Delta, None]:
         self._confirm(replica_id)
+        deltas = self._outboxes.divert(self._run(request, proposal), request.id, relay_id)
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+
+    async def relay(self, relay_id: str, *, replica_id: str) -> AsyncGenerator[list[Preview], None]:
+        self._confirm(replica_id)
+        async with aclosing(self._outboxes.drain(relay_id)) as messages:
+            async for previews in messages:
+                yield previews
+
+    async def _run(self, request: Request, proposal: Proposal) -> AsyncGenerator[Delta, None]:
+        if request.is_new and self._engine.num_waiting >= self._settings.max_queued:
+            raise OverloadedError("The replica's queue is full.")
         request = replace(fit(request, self._engine.max_context), peer=proposal.peer)
         visit = self._state.accept(request, proposal, time.monotonic())
         self._metrics.on_accept(visit)
-        output: list[int] = []
+        output = list(request.output)
         try:
             async with aclosing(self._engine.generate(request)) as deltas:
                 async for delta in deltas:
@@ -78,6 +104,7 @@ class Replica:
         if since is not None and since >= self._last_urgent:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
+        await self._engine.check_health()  # A failed poll stops the routing before Ray would.
         with self._state.lock:
             return self._state.update(since, self._engine.load(), time.monotonic())
 
@@ -112,7 +139,25 @@ class Replica:
         self._confirm(replica_id)
         if fingerprint != self._store.spec.fingerprint:
             return None
-        return await self._engine.export(chunk) or await asyncio.to_thread(self._store.read, chunk)
+        return await self._read(chunk)
+
+    async def adopt(
+        self, fingerprint: bytes, slot: Slot, seconds_left: float, *, replica_id: str
+    ) -> list[Chunk]:
+        """Take over a conversation from a replica that leaves, and return the chunks to send."""
+        self._confirm(replica_id)
+        if fingerprint != self._store.spec.fingerprint:
+            return []
+        return self._state.adopt(slot, seconds_left, time.monotonic())
+
+    async def write_chunk(self, chunk: Chunk, data: bytes, *, replica_id: str) -> None:
+        self._confirm(replica_id)
+
+        def copy(frame: memoryview) -> int:
+            frame[:] = data
+            return len(data)
+
+        await asyncio.to_thread(save_chunk, self._store, chunk, time.monotonic(), copy)
 
     async def clear(self, *, replica_id: str) -> int:
         """Empty every tier, and return how many events a router must see to know it."""
@@ -127,13 +172,17 @@ class Replica:
     async def check_health(self) -> None:
         await self._engine.check_health()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_engine"):
+    async def __del__(self) -> None:
+        if hasattr(self, "_peers"):
+            await self._peers.leave()
             self._engine.close()
+
+    async def _read(self, chunk: Chunk) -> bytes | None:
+        return await self._engine.export(chunk) or await asyncio.to_thread(self._store.read, chunk)
 
     def _confirm(self, replica_id: str) -> None:
         if replica_id != self._id:
-            raise UnavailableError(f"replica {replica_id} is gone")
+            raise GoneError(f"replica {replica_id} is gone")
 
     def _on_event(self, event: Event) -> None:
         if not isinstance(event, Stored | Removed):

@@ -55,6 +55,10 @@ class ReplicaIndex:
     def num_requests(self) -> int:
         return self.load.num_running + self.load.num_waiting + len(self._unaccepted)
 
+    @property
+    def num_waiting(self) -> int:
+        return self.load.num_waiting + len(self._unaccepted)
+
     def match(self, prompt: Sequence[BlockHash], keys: Sequence[BlockHash], width: int) -> Match:
         """`keys` are those of the prompt's chunks, which have `width` blocks each."""
         confirmed = count_held(prompt, self.device)

@@ -14,6 +14,7 @@ class Prompt:
     hashes: Sequence[BlockHash]
     num_tokens: int
     follows: str | None = None  # the replica to use, while it lasts
+    avoid: frozenset[str] = frozenset()  # replicas that are full, or have failed it
 
 
 @dataclass(frozen=True, slots=True)

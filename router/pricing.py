@@ -16,6 +16,7 @@ REQUEST_COST = 160  # sharing the steps with one more request, over the length o
 LEASE_COST = 40  # a conversation under lease, which will probably be back
 COPY_COST = 0.5  # the cache space that a second copy of a token takes
 OVERTAKEN = 0.2  # a queued token that this request will overtake, unless that one has aged
+_MAX_LEAD = 16  # in leases, that counts; or a new replica would be flooded
 
 
 class Warmslot(Policy):
@@ -32,6 +33,7 @@ class _Pricing:
         self._overtaken = overtaken
         self._situation, ancestry = situation, situation.ancestry
         self._begins = bool(ancestry.forks) and ancestry.num_seen == ancestry.num_common
+        self._fewest_leases = min(replica.num_leases for replica, _ in situation.matches)
         rates = [replica.rates.prefill for replica, _ in situation.matches]
         self._typical = median(filter(None, rates)) if any(rates) else UNMEASURED_COMPUTE
         forks = list(ancestry.forks)
@@ -67,7 +69,9 @@ class _Pricing:
         contention = sum([other if other < work else work for other in queue])
         waiting = max(0, contention + self._overtaken * (sum(queue) - contention) - own_prefix)
         tokens = waiting + REQUEST_COST * replica.num_requests
-        tokens += LEASE_COST * replica.num_leases * self._begins
+        tokens += (
+            LEASE_COST * min(replica.num_leases - self._fewest_leases, _MAX_LEAD) * self._begins
+        )
         return copying + compute * (tokens + UNCACHED_WEIGHT * self._tokens_from(start))
 
     def _tokens_from(self, start: int) -> float:

@@ -50,10 +50,12 @@ class Router:
         *,
         pulls: bool = True,
         learns: bool = True,
+        share: float = 1,
     ) -> None:
         self.replicas: dict[str, ReplicaIndex] = {}
         self._planner, self._policy, self._pulls, self._learns = planner, policy, pulls, learns
         self._learner = LeaseLearner()
+        self._share = share  # of the traffic that this router sees, and so of the cache
         self._history = History()
         self._evictions = Evictions()
         self._chooser = SlotChooser(planner.block_size, slot_prompt_similarity)
@@ -67,15 +69,16 @@ class Router:
             self._evictions.add(replica.device | replica.ram)
 
     def decide(self, prompt: Prompt, now: float) -> Decision:
-        """Choose among the replicas, of which there must be one. Changes nothing."""
+        """Choose among the replicas, of which one must not be avoided. Changes nothing."""
         ancestry, size = self._history.look_up(prompt.hashes), self._planner.block_size
         keys, width = self._planner.keys(prompt.hashes), self._planner.width
-        followed = self.replicas.get(prompt.follows or "")
-        replicas = [followed] if followed else self.replicas.values()
-        matches = [(replica, replica.match(prompt.hashes, keys, width)) for replica in replicas]
+        matches = [(r, r.match(prompt.hashes, keys, width)) for r in self.replicas.values()]
         num_pullable, holder = 0, ""
-        if self._pulls:
+        if self._pulls:  # A replica that is full can still send.
             num_pullable, holder = max((r.count_pullable(m, keys, width), r.id) for r, m in matches)
+        if prompt.avoid or prompt.follows:
+            matches = [pair for pair in matches if pair[0].id not in prompt.avoid]
+            matches = [pair for pair in matches if pair[0].id == prompt.follows] or matches
         costs = self._policy.costs(Situation(prompt, ancestry, matches, num_pullable, size))
         candidates = [Candidate(*pair, cost) for pair, cost in zip(matches, costs, strict=True)]
         # Among equals, take the longest match, and then fill the emptiest cache.
@@ -116,7 +119,7 @@ class Router:
         self._policy.ended(decision.prompt, decision.chosen.replica.id)
         if self._learns and not decision.prompt.follows:
             capacity = sum(r.capacity - r.load.used_blocks for r in self.replicas.values())
-            self._learner.observe(decision.use, num_output, capacity, now)
+            self._learner.observe(decision.use, num_output, int(self._share * capacity), now)
 
     def forget_history(self) -> None:
         self._history = History()

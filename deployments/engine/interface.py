@@ -25,6 +25,10 @@ class UnavailableError(EngineError):
     """No replica can take the request now."""
 
 
+class GoneError(UnavailableError):
+    """The replica had left before the request came."""
+
+
 class OverloadedError(EngineError):
     """Every queue that could take the request is full."""
 
@@ -72,12 +76,19 @@ class Request:
     follows: str | None = None  # the replica that has just run this prompt for another choice
     peer: Peer | None = None  # where to pull what the replica lacks
 
+    @property
+    def is_new(self) -> bool:
+        """Say whether its prompt is still to be admitted and counted."""
+        return not (self.follows or self.output)
+
 
 def fit(request: Request, max_context: int) -> Request:
     """Cut the answer short on a replica that has less room than the ingress assumed."""
     room = max_context - len(request.prompt)
     if room < 1:
         raise InvalidRequestError(f"This replica's maximum context length is {max_context} tokens.")
+    if room <= len(request.output):
+        raise EngineError(f"The answer has outgrown this replica's {max_context} tokens.")
     return replace(request, max_tokens=min(request.max_tokens, room))
 
 
@@ -133,9 +144,13 @@ class LocalEngine(Engine, Protocol):
 
     max_context: int
     store: ChunkStore
+    stall_seconds: float  # without a step, after which it is taken to hang
 
     @property
     def num_preemptions(self) -> int: ...
+
+    @property
+    def num_waiting(self) -> int: ...
 
     def load(self) -> Load: ...
 

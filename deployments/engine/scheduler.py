@@ -12,7 +12,7 @@ from cache.trees import MoveRows
 from deployments.engine.interface import Delta, EngineError, Request, Start
 from deployments.engine.sequence import Sequence
 from deployments.engine.speculation.speculator import Speculator
-from deployments.engine.state import ReplicaState
+from deployments.engine.state import ReplicaState, due
 from deployments.engine.step import Result, Span, Step
 from deployments.engine.transfers import Restoring, Transfers
 from router.messages import Load
@@ -57,11 +57,14 @@ class Scheduler:
             raise EngineError(f"a request needs a prompt, and room in a cache of {capacity} tokens")
         if request.id in self._sequences:
             raise EngineError(f"request {request.id} is already here")
-        due = now
+        place = due(request, now)
         if self._limits.short_first:
-            due = self._state.rank(request, count_held(request.hashes, self.pool.by_hash), now)
-        rank = (due, next(self._arrivals))
-        sequence = Sequence(request, rank, list(request.prompt), list(request.hashes))
+            num_on_device = count_held(request.hashes, self.pool.by_hash)
+            place += self._state.lateness(request, num_on_device, now)
+        tokens, hashes = [*request.prompt, *request.output], list(request.hashes)
+        if request.output:
+            self._state.hasher.extend(hashes, tokens, request.salt)
+        sequence = Sequence(request, (place, next(self._arrivals)), tokens, hashes)
         self._sequences[request.id] = sequence
         insort(self.waiting, sequence, key=_rank)
 
@@ -254,7 +257,7 @@ class Scheduler:
             self.transfers.save(sequence, now)
 
     def _emit(self, sequence: Sequence, result: Result) -> Delta:
-        is_first = not sequence.num_generated
+        is_first = sequence.num_generated == len(sequence.request.output)
         delta = sequence.append(result.tokens)
         delta.logprobs = result.logprobs[: len(delta.tokens)]
         if is_first and sequence.start:

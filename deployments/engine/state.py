@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from cache.chunks import ChunkPlanner, Peer, Restore
+from cache.chunks import Chunk, ChunkPlanner, Peer, Restore
 from cache.events import Accepted, EventLog, Prefilled, Slot, Source
 from cache.eviction import Leases
 from cache.hashing import BlockHash, BlockHasher, count_shared
@@ -19,7 +19,13 @@ from router.messages import Load, Proposal, Update
 from router.misses import attribute
 from router.similarity import SlotChoice, SlotChooser
 
-AGEING = 2.0  # seconds of waiting that outweigh one second of work
+_AGEING = 2.0  # seconds of waiting that outweigh one second of work
+_PRIORITY_SECONDS = 60  # the most that a priority moves a request, either way, so none starves
+
+
+def due(request: Request, now: float) -> float:
+    """Return the time of arrival, as shifted by the request's priority."""
+    return now + _PRIORITY_SECONDS * request.priority / (abs(request.priority) + 1)
 
 
 @dataclass(slots=True)
@@ -81,9 +87,11 @@ class ReplicaState:
         """Complete what the engine reports with a request's first token."""
         start.slot, start.reason = visit.slot.number, visit.slot.reason
         num_tokens, block_size = len(visit.request.prompt), self.hasher.block_size
-        start.missed = attribute(
-            num_tokens, start.cached_tokens, start.findings, visit.proposal.belief, block_size
-        )
+        if not visit.request.output:
+            belief = visit.proposal.belief
+            start.missed = attribute(
+                num_tokens, start.cached_tokens, start.findings, belief, block_size
+            )
         self._mark_prefilled(visit)
 
     def count_available(self, hashes: Sequence[BlockHash], num_on_device: int) -> int:
@@ -94,13 +102,22 @@ class ReplicaState:
             num_chunks = sum(1 for _ in takewhile(self.tiers.locate, keys))
         return max(num_on_device, (num_on_device // width + num_chunks) * width)
 
-    def rank(self, request: Request, num_on_device: int, now: float) -> float:
-        """Place a request in the queue as if it came later by its work: short ones go first, but
-        none overtakes a request that has waited long enough."""
+    def lateness(self, request: Request, num_on_device: int, now: float) -> float:
+        """Return how much later than its arrival a request queues, for the work that it brings.
+
+        So short ones go first, but none overtakes a request that has waited long enough.
+        """
         num_found = self.count_available(request.hashes, num_on_device)
         num_found = max(num_found, request.peer.num_blocks if request.peer else 0)
         work = len(request.prompt) - num_found * self.hasher.block_size
-        return now + AGEING * work * self.rates.read(now).compute
+        return _AGEING * work * self.rates.read(now).compute
+
+    def adopt(self, slot: Slot, seconds_left: float, now: float) -> list[Chunk]:
+        """Give another replica's conversation a free slot, and return the chunks that it lacks."""
+        with self.lock:
+            self.slots.adopt(slot, now + seconds_left, now)
+            chunks = self.planner.saves(slot.chain, 0, len(slot.chain) * self.hasher.block_size)
+            return [chunk for chunk in chunks if self.tiers.wants(chunk.key)]
 
     def _mark_prefilled(self, visit: Visit) -> None:
         with self.lock:

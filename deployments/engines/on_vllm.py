@@ -106,6 +106,7 @@ def _arguments(settings: Settings, model_dir: Path) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # The ingress has applied the model's defaults.
         "max_model_len": settings.max_context or -1,  # -1 is the longest that fits.
+        "scheduling_policy": "priority",  # We give it the order of our own queue.
         "max_num_seqs": settings.max_running,
         "max_num_batched_tokens": settings.max_batch_tokens,
     }

@@ -12,11 +12,13 @@ logger = logging.getLogger(__name__)
 
 
 def count_threads(settings: Settings) -> int:
-    return settings.threads or max(1, count_cores() // (settings.replicas or 1))
+    return settings.threads or max(
+        1, count_cores() // (settings.max_replicas or settings.replicas or 1)
+    )
 
 
 def cpu_kv_bytes(settings: Settings) -> int:
-    return free_memory() // 3 // (settings.replicas or 1)
+    return free_memory() // 3 // (settings.max_replicas or settings.replicas or 1)
 
 
 def open_store(

@@ -26,6 +26,7 @@ class IngressMetrics(Metrics):
         )
         self._duration = self.histogram("request_seconds", "From arrival to the end.", LATENCY)
         self.routing = self.histogram("routing_seconds", "Choosing replica and slot.", _ROUTING)
+        self.failovers = self.counter("failovers", "Requests moved because their replica failed.")
         self.repairs = self.counter("index_repairs", "Snapshots fetched after a stale prediction.")
         self.replicas = Gauge(
             "warmslot_replicas", "Replicas wanted and ready.", ["state"], registry=self.registry

@@ -82,7 +82,7 @@ class ReplicaMetrics(Metrics):
 
     def on_delta(self, visit: Visit, delta: Delta) -> None:
         self._generated.inc(len(delta.tokens))
-        if delta.start and not visit.request.follows:  # As in `usage`, a prompt counts once.
+        if delta.start and visit.request.is_new:  # As in `usage`, a prompt counts once.
             for source, num_tokens in delta.start.found.items():
                 self._prompt_tokens.labels(source).inc(num_tokens)
             num_computed = len(visit.request.prompt) - delta.start.cached_tokens

@@ -79,3 +79,14 @@ def test_a_burst_spreads_even_if_its_questions_fill_no_block():
     cluster = ToyCluster()
     counts = Counter(cluster.send(SYSTEM + own(n, 8), 32)[0] for n in range(40))
     assert min(counts["0"], counts["1"]) >= 16
+
+
+def test_a_new_replica_takes_its_share_without_being_flooded():
+    cluster = ToyCluster(slots=256, num_blocks=4096)
+    newcomer = cluster.router.replicas.pop("1")
+    idle = cluster.replicas.pop("1")
+    for number in range(100):
+        cluster.run(letters("SS") + own(number))
+    cluster.router.replicas["1"], cluster.replicas["1"] = newcomer, idle
+    counts = Counter(cluster.send(letters("SS") + own(n), 32)[0] for n in range(100, 140))
+    assert 20 <= counts["1"] <= 24

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -11,7 +12,7 @@ from prometheus_client.core import Metric
 
 from cache.chunks import Chunk
 from cache.tiers.store import ChunkStore
-from deployments.engine.interface import Delta, EngineError, Request
+from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
 from deployments.engine.mailbox import Mailbox
 from deployments.engine.scheduler import Limits, Scheduler
 from deployments.engine.state import ReplicaState
@@ -56,6 +57,7 @@ class TorchEngine:
         self._mailboxes: dict[str, Mailbox] = {}
         self._loop = asyncio.get_running_loop()
         self._closed = False
+        self.stall_seconds = self._step_began = math.inf
         self._thread = threading.Thread(
             target=self._run, args=(num_threads,), name="step-loop", daemon=True
         )
@@ -65,14 +67,20 @@ class TorchEngine:
     def num_preemptions(self) -> int:
         return self.scheduler.num_preemptions
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self.scheduler.waiting)
+
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        if self._has_custom or request.sampling.grammar is not None:  # These can be slow.
+        if (
+            self._has_custom or request.sampling.grammar is not None or request.output
+        ):  # These can be slow.
             processors = await asyncio.to_thread(self._make_processors, request)
         else:
             processors = built_in(request)
         with self._changed:
             if self._closed:
-                raise EngineError("the engine has stopped")
+                raise UnavailableError("the engine has stopped")
             self.scheduler.add(request, time.monotonic())
             self._runner.processors[request.id] = processors
             self._changed.notify()
@@ -108,25 +116,32 @@ class TorchEngine:
     async def check_health(self) -> None:
         if self._closed:
             raise EngineError("the step loop has stopped")
+        if time.monotonic() - self._step_began > self.stall_seconds:
+            raise EngineError(f"a step has hung for over {self.stall_seconds:g} s")
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(timeout=10)  # It may hang.
         self.copier.close()
         self.store.close()
 
     def _make_processors(self, request: Request) -> list[LogitsProcessor]:
         made = [factory(request) for factory in self._factories]
-        return built_in(request) + [processor for processor in made if processor is not None]
+        processors = built_in(request) + [processor for processor in made if processor is not None]
+        for token in request.output:
+            for processor in processors:
+                processor.advance(token)
+        return processors
 
     def _run(self, num_threads: int) -> None:
         torch.set_num_threads(num_threads)
         try:
             while step := self._next_step():
-                began = time.monotonic()
+                self._step_began = began = time.monotonic()
                 results = self._compute(step)
+                self._step_began = math.inf
                 with self._changed:
                     now = time.monotonic()
                     if (
@@ -168,4 +183,4 @@ class TorchEngine:
                 mailbox.put(item)
 
     def _fail_all(self) -> None:
-        self._deliver(dict.fromkeys(self._mailboxes, EngineError("the engine has stopped")))
+        self._deliver(dict.fromkeys(self._mailboxes, UnavailableError("the engine has stopped")))

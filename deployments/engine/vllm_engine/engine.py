@@ -1,6 +1,7 @@
 """The adapter around vLLM's `AsyncLLM`."""
 
 import asyncio
+import math
 import tempfile
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -28,8 +29,9 @@ from deployments.engine.interface import (
     Start,
     UnavailableError,
 )
-from deployments.engine.state import ReplicaState
+from deployments.engine.state import ReplicaState, due
 from deployments.engine.vllm_engine.bridge import EventBridge
+from deployments.engine.vllm_engine.resuming import resume
 from deployments.engine.vllm_engine.sampling import read_logprobs, sampling_params
 from deployments.engine.vllm_engine.service import Geometry, TierService
 from router.messages import Load
@@ -42,8 +44,10 @@ class _Stats(StatLoggerBase):
     def __init__(self, vllm_config: Any = None, engine_index: int = 0) -> None:
         self.num_running = self.num_preemptions = 0
         self.cache_usage = 0.0
+        self.last_sign_of_life = 0.0
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *args: Any, **kwargs: Any) -> None:
+        self.last_sign_of_life = time.monotonic()
         if scheduler_stats:
             self.num_running = scheduler_stats.num_running_reqs
             self.cache_usage = scheduler_stats.kv_cache_usage
@@ -68,6 +72,7 @@ class VllmEngine:
         self._service = TierService(state, open_store)
         self._prefilling: dict[str, int] = {}  # the tokens that each is expected to compute
         self._last_prefill_end = 0.0
+        self.stall_seconds = math.inf
         with ExitStack() as resources:
             self._llm = self._launch(arguments, resources)
             self._resources = resources.pop_all()
@@ -83,19 +88,30 @@ class VllmEngine:
     def num_preemptions(self) -> int:
         return self._stats.num_preemptions
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    @property
+    def num_waiting(self) -> int:
+        return max(0, len(self._service.requests) - self._stats.num_running)
+
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        return resume(request, self._generate) if request.output else self._generate(request)
+
+    async def _generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         arrival, size = time.monotonic(), self._state.hasher.block_size
+        if not self._service.requests:
+            self._stats.last_sign_of_life = arrival
         with self._state.lock:
             self._service.requests[request.id] = request
             self._service.starts[request.id] = Start({})
             num_cached = count_held(request.hashes, self._bridge.translator.held)
             available = self._state.count_available(request.hashes, num_cached)
+            place = due(request, arrival) + self._state.lateness(request, num_cached, arrival)
         self._prefilling[request.id] = len(request.prompt) - num_cached * size
         try:
             outputs = self._llm.generate(
                 tokens_input(request.prompt, cache_salt=request.salt or None),
                 sampling_params(request),
                 request.id,
+                priority=int(1000 * place),
             )
             async with aclosing(outputs):  # Closing them aborts the request.
                 async for output in outputs:
@@ -144,6 +160,9 @@ class VllmEngine:
     async def check_health(self) -> None:
         if self._llm.errored or not self._bridge.thread.is_alive():
             raise EngineError("vLLM's engine process has died")
+        silence = time.monotonic() - self._stats.last_sign_of_life
+        if self._service.requests and silence > self.stall_seconds:
+            raise EngineError(f"vLLM has hung for over {self.stall_seconds:g} s")
 
     def close(self) -> None:
         self._resources.close()

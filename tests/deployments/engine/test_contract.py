@@ -283,3 +283,21 @@ async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(repl
     await replica.engine.clear()
     replica.state.rates.copied("ram", 1, 100.0, time.monotonic())
     assert await missed(Belief(4)) == {"partial": 6, "bypassed": 64}
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(),
+        Sampling(1.0, seed=5, repetition_penalty=1.2),
+        Sampling(1.0, seed=5, frequency_penalty=1.0),
+        Sampling(logit_bias={2: 100}, min_tokens=7),
+        Sampling(1.0, seed=5, grammar="start: /([a-z]{2} ){5}[0-9]/"),
+    ],
+    ids=["greedy", "seeded", "penalised", "min_tokens", "grammar"],
+)
+async def test_an_answer_goes_on_from_the_tokens_already_sent(replica, sampling):
+    prompt, fields = greedy(TEXTS[2], 32)[0], {"sampling": sampling, "stop_tokens": {2}}
+    whole, _ = await answer(replica.engine, prompt, 10, **fields)
+    rest, _ = await answer(replica.engine, prompt, 10, output=whole[:4], **fields)
+    assert rest == whole[4:] != []

@@ -138,3 +138,12 @@ def test_work_redone_after_a_preemption_is_counted_apart():
     replica.drain()
     assert replica.state.num_recomputed == replica.num_computed - 3 * (16 + 59) > 0
     assert [start.missed for start in replica.starts.values()] == [{"partial": 16}] * 3
+
+
+def test_priority_orders_the_queue_but_starves_nobody():
+    replica = ToyReplica(max_running=1)
+    ids = [replica.add([token], priority=priority) for token, priority in enumerate([10**9, 0, -1])]
+    assert [replica.step().spans[0].request.id for _ in range(2)] == [ids[2], ids[1]]
+    replica.now += 121
+    replica.add([9], priority=-(10**9))
+    assert replica.step().spans[0].request.id == ids[0]

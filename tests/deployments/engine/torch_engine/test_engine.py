@@ -1,11 +1,13 @@
 """The whole torch engine on the real model, against transformers."""
 
 import asyncio
+import threading
 from functools import partial
 
 import pytest
 
 from deployments.engine.interface import EngineError
+from deployments.engine.step import Result
 from deployments.engine.torch_engine.runner import ModelRunner
 from tests.deployments.engine.torch_engine.engines import answer
 from tests.reference import TEXTS, greedy
@@ -50,3 +52,18 @@ async def test_a_stopped_engine_ends_its_streams_and_fails_its_health_check(star
     for waiting in (running, engine.check_health()):
         with pytest.raises(EngineError, match="stopped"):
             await waiting
+
+
+async def test_a_hung_step_fails_the_health_check(start, runner, monkeypatch):
+    engine, released = start(), threading.Event()
+    engine.stall_seconds = 0.05
+    await asyncio.sleep(0.1)
+    await engine.check_health()  # Idling is no hang.
+    monkeypatch.setattr(runner, "run", lambda step: released.wait() and [Result([1])])
+    waiting = asyncio.create_task(answer(engine, [1], 1))
+    with pytest.raises(EngineError, match="hung"):
+        while True:
+            await asyncio.sleep(0.02)
+            await engine.check_health()
+    released.set()
+    await waiting

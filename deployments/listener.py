@@ -1,0 +1,55 @@
+"""On one machine the ingress answers HTTP itself: Serve's proxy would double a token's cost."""
+
+import asyncio
+import socket
+import uuid
+from contextvars import ContextVar
+
+import uvicorn
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+_KEEP_ALIVE_SECONDS = 90  # Longer than clients keep a connection, so that they close it first.
+
+
+def bind_port(host: str, port: int, shared: bool = False) -> socket.socket:
+    """With `shared`, several ingresses listen on the port, and the system deals out connections."""
+    family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+    listening = socket.create_server((host, port), family=family, reuse_port=shared)
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listening
+
+
+def listen(app: ASGIApp, listening: socket.socket) -> asyncio.Task[None]:
+    """Serve `app` on the running loop, until the task is cancelled."""
+    config = uvicorn.Config(
+        _WithRequestId(app),
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+    )
+    return asyncio.create_task(uvicorn.Server(config).serve([listening]))
+
+
+class _WithRequestId:
+    """Like Serve's proxy, echoes the client's `x-request-id` or makes one."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name = MutableHeaders(scope=scope).setdefault("x-request-id", str(uuid.uuid4()))
+        request_id.set(name)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = name
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)

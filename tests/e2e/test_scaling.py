@@ -1,0 +1,85 @@
+"""Autoscaling, overload and two ingresses, on one server."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+
+import httpx
+import pytest
+
+from benchmarks.server import cached_tokens, serve_run, wait_until
+from tests.e2e.prompts import home, prompt
+from tests.e2e.streams import read_stream
+
+
+@pytest.fixture(scope="module")
+def server():
+    scaling = {"target_requests": 2, "scale_up_delay_s": 2, "scale_down_delay_s": 6}
+    sizes = {"max_running": 4, "max_queued": 4, "chunk_size": 32, "kv_cache_tokens": 8192}
+    with serve_run(replicas=1, max_replicas=2, ingresses=2, **scaling, **sizes) as server:
+        server.http.headers["connection"] = "close"  # Each request may reach either ingress.
+        yield server
+
+
+def ingresses(server):
+    return [process for process in server.processes() if process.name().endswith(":Ingress")]
+
+
+def test_beyond_the_queue_replies_are_429_and_any_ingress_has_the_totals(server):
+    wait_until(lambda: len({s.labels.get("ingress") for s in server.samples()} - {None}) == 2)
+    with ThreadPoolExecutor(24) as pool:
+        pending = [pool.submit(server.complete, [n] * 8, 12) for n in range(24)]
+        assert server.http.get("/health").status_code == 200
+        replies = [reply.result() for reply in pending]
+    refused = [reply for reply in replies if reply.status_code != 200]
+    assert {reply.status_code for reply in refused} == {429}
+    assert all(int(reply.headers["retry-after"]) > 0 for reply in refused)
+    assert len(refused) <= 20
+    for _ in range(6):
+        assert server.metric("requests_total") == 24
+        assert server.metric("requests_total", status="429") == len(refused)
+
+
+def test_scaling_up_and_down_loses_no_request_and_no_conversation(server):
+    numbers = count()
+
+    def keep_busy(until):
+        while not until.is_set():
+            read_stream(server, {"prompt": [5, 6, next(numbers)], "max_tokens": 10})
+
+    peak_is_over, all_is_over = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(keep_busy, until) for until in [peak_is_over] * 3 + [all_is_over]]
+        try:
+            wait_until(lambda: len(server.replicas()) == 2, 180)
+            homes = {}
+            while len(set(homes.values())) < 2:
+                homes[len(homes)] = home(
+                    server.complete(prompt(len(homes), 129)).raise_for_status()
+                )
+            peak_is_over.set()
+            wait_until(lambda: len(server.replicas()) == 1, 180)
+            wait_until(lambda: sum(p.name().endswith(":Replica") for p in server.processes()) == 1)
+        finally:
+            peak_is_over.set()
+            all_is_over.set()
+        for client in clients:
+            client.result()
+    assert {cached_tokens(server.complete(prompt(number, 150))) for number in homes} == {128}
+
+
+def test_restarted_ingresses_still_find_a_conversation(server):
+    first = server.complete(prompt(77, 100))
+    for process in ingresses(server):
+        process.kill()
+
+    def plan():
+        with suppress(httpx.TransportError):
+            reply = server.http.post("/route", json={"prompt": prompt(77, 120)})
+            return reply.status_code == 200 and reply.json()
+        return None
+
+    expected = {"replica": home(first), "predicted_tokens": 96, "reason": "continued"}
+    assert expected.items() <= wait_until(plan, 120).items()
+    assert cached_tokens(server.complete(prompt(77, 120))) == 96
