@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from deployments.calls import PinnedCalls
-from deployments.engine.interface import Delta, EngineError, Request
+from deployments.engine.interface import Delta, EngineError, Request, UnavailableError
 from deployments.engine.mailbox import Mailbox
 from router.messages import Proposal
 
@@ -129,7 +129,7 @@ class Relay:
 
 
 async def _read(stream: AsyncGenerator[Delta, None], inbox: Inbox) -> None:
-    failure = EngineError("the replica ended the answer without finishing it")
+    failure: EngineError = UnavailableError("the replica's stream broke off")
     try:
         async with aclosing(stream):
             async for delta in stream:
