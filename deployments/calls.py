@@ -67,10 +67,11 @@ class PinnedCalls:
             response.cancel()
 
     def cut_silent(self, replica_id: str, seconds: float) -> bool:
-        """Fail a replica's streams that have been silent so long, and say whether it has any."""
+        """Fail a replica's streams if all have been silent so long, and say whether it has any."""
         streams = [stream for stream in self._streams.values() if stream.replica_id == replica_id]
-        for stream in streams:
-            if time.monotonic() - stream.last_heard > seconds:
+        # Its relay speaks for the others.
+        if all(time.monotonic() - stream.last_heard > seconds for stream in streams):
+            for stream in streams:
                 stream.response.cancel()
         return bool(streams)
 
