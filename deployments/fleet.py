@@ -168,9 +168,9 @@ class Fleet:
 
     async def _cut_silent_streams(self, replica_id: str) -> None:
         """A replica that drains goes on talking. One on a lost node never closes its streams."""
-        while replica_id not in self.router.replicas and self._calls.cut_silent(
-            replica_id, _SILENCE
-        ):
+        while replica_id not in self.router.replicas:
+            if not self._calls.cut_silent(replica_id, _SILENCE):
+                return
             await asyncio.sleep(1)
 
     def _forget(self, replica_id: str) -> None:

@@ -130,9 +130,7 @@ class Scheduler:
                 self._advance(sequence, end, now)
                 continue
             news[span.request.id] = delta = self._emit(sequence, result)
-            self._advance(
-                sequence, len(sequence.tokens) - 1, now
-            )  # The newest token has no KV yet.
+            self._advance(sequence, len(sequence.tokens) - 1, now)  # The newest has no KV yet.
             if delta.finish_reason:
                 self.remove(span.request.id, now)
         return news
@@ -196,10 +194,9 @@ class Scheduler:
 
     def _num_reusable(self, sequence: Sequence) -> int:
         """Count the blocks that may come from a cache. The last token is run for its logits."""
-        reusable = (
-            len(sequence.prompt_logprobs) if sequence.is_scoring else len(sequence.tokens) - 1
-        )
-        return reusable // self._block_size
+        if sequence.is_scoring:
+            return len(sequence.prompt_logprobs) // self._block_size
+        return (len(sequence.tokens) - 1) // self._block_size
 
     def _prefilling(self) -> list[Sequence]:
         """Return the running sequences that have whole blocks still to cache."""

@@ -58,9 +58,7 @@ class ReplicaState:
         self.slots = SlotTable(options.slots, self.log, self.leases)
         self.planner = ChunkPlanner(hasher.block_size, options.chunk_size)
         self.rates = RateMeter()
-        self.capacity = (
-            0  # blocks in the largest tier; each has every chunk, so that is all there is
-        )
+        self.capacity = 0  # blocks in the largest tier, which has all that the others do
         self.drafts = {"accepted": 0, "rejected": 0}
         self.num_recomputed = 0  # tokens, after preemptions
         # The engine sets these two, since it alone knows what a chunk of its KV is.

@@ -29,9 +29,7 @@ def tiny(tmp_path_factory, model_dir):
 
 @pytest.fixture
 def start(engines, tiny, monkeypatch):
-    monkeypatch.setattr(
-        Speculator, "_min_chance", lambda *_: 0.01
-    )  # Whatever this machine's speed.
+    monkeypatch.setattr(Speculator, "_min_chance", lambda *_: 0.01)  # At any machine's speed.
     options = {"dtype": "float32", "threads": 1, "kv_cache_tokens": 1024, "block_size": 16}
     return lambda **settings: engines.configure(Settings(**options | settings), tiny)
 
@@ -56,9 +54,7 @@ async def test_the_answer_is_the_same_and_processors_advance_once_a_token(start,
     speculating = start(logits_processors=f"{Counting.__module__}:Counting")
     fields = {"sampling": sampling, "stop_tokens": frozenset({2})}
     expected, _ = await answer(plain, PROMPT, 40, **fields)
-    await answer(
-        speculating, PROMPT, 40, sampling=Sampling(0.5, seed=9)
-    )  # a source of wrong drafts
+    await answer(speculating, PROMPT, 40, sampling=Sampling(0.5, seed=9))  # For wrong drafts.
     for _ in range(2):  # The first answer is the source of the second's drafts.
         assert (await answer(speculating, PROMPT, 40, **fields))[0] == expected
         assert CALLS[tuple(PROMPT)] == [call for token in expected for call in ("apply", token)]
