@@ -16,6 +16,7 @@ from tests.resources import ROOT
         ({"slot_prompt_similarity": "nan"}, "slot_prompt_similarity"),
         ({"kv_cache_tokens": 100, "max_context": 100}, "max_context is above the 96 tokens"),
         ({"kv_cache_tokens": 8}, "kv_cache_tokens holds no block"),
+        ({"ram_cache": True}, "ram_cache: it needs a value"),
         ({"port": 80}, "deployments.local only"),
     ],
 )
@@ -27,6 +28,11 @@ def test_a_bad_setting_is_named(args, message):
 def test_text_and_yaml_values_mean_the_same():
     text = parse_settings(Settings, {"replicas": "3", "dtype": "Float32", "revision": "123"})
     assert text == parse_settings(Settings, {"replicas": 3, "dtype": "float32", "revision": 123})
+
+
+def test_an_empty_value_is_the_default_and_stray_spaces_are_dropped():
+    settings = parse_settings(Settings, {"slots": None, "engine": None, "model": " a/b\u00a0"})
+    assert (settings.slots, settings.engine, settings.model) == (256, "auto", "a/b")
 
 
 def test_the_documented_settings_are_the_real_ones():
