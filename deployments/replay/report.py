@@ -58,7 +58,8 @@ too large for one replica's cache, and count in no other figure.</p>
 
 
 def render_report(trace_name: str, runs: Sequence[Run]) -> str:
-    return jinja2.Template(_PAGE, autoescape=True).render(
+    template = jinja2.Environment(autoescape=True).from_string(_PAGE)
+    return template.render(
         name=trace_name,
         shared=describe_shared(runs),
         rows=brief_rows(runs),

@@ -15,9 +15,12 @@ BlockSize = Annotated[int, Field(ge=1)]
 
 def _check_ids(ids: object) -> object:
     # Quicker than a union for each of millions of ids, and its error is plainer.
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
-        raise ValueError("Input should be a list of whole numbers or strings")
-    return ids
+    if isinstance(ids, list) and set(map(type, ids)) <= {int, str}:
+        return ids
+    # Data frames write 12 as 12.0.
+    if isinstance(ids, list) and all(type(i) in (int, float) and i % 1 == 0 for i in ids):
+        return list(map(int, ids))
+    raise ValueError("Input should be a list of whole numbers or strings")
 
 
 BlockIds = Annotated[list[int | str], PlainValidator(_check_ids)]

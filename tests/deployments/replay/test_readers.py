@@ -58,8 +58,9 @@ def test_an_id_after_another_prefix_is_another_block(save):
         lines(*ROWS).replace("hash_ids", "hashIds"),
         lines(*reversed(ROWS)),
         json.dumps(ROWS, indent=2),
+        lines(*ROWS).replace("9]", "9.0]"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_how_a_file_was_saved_makes_no_difference(save, content):
     assert read_trace(save(content, "other")) == read_trace(save(lines(*ROWS)))
