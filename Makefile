@@ -4,6 +4,7 @@ TEST_MODEL_FILES := --include '*.json' --include '*.txt' --include '*.safetensor
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 VLLM_PINS := tests/vllm_cpu/requirements.txt
+KERNELS := setup.py $(wildcard deployments/engine/torch_engine/native/c/*)
 
 .PHONY: run install test lint install-vllm test-vllm dashboard
 
@@ -30,7 +31,7 @@ install-vllm: .venv-vllm/packages .venv-vllm/test-model
 test-vllm: install-vllm
 	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m vllm $(ARGS)
 
-.venv/packages: pyproject.toml constraints.txt
+.venv/packages: pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
@@ -46,7 +47,7 @@ test-vllm: install-vllm
 	$(VLLM_BIN)/pip install --no-deps vllm==0.34.0
 	touch $@
 
-.venv-vllm/packages: .venv-vllm/vllm pyproject.toml tests/vllm_cpu/pyproject.toml
+.venv-vllm/packages: .venv-vllm/vllm pyproject.toml tests/vllm_cpu/pyproject.toml $(KERNELS)
 	$(VLLM_BIN)/pip install --no-warn-conflicts --no-build-isolation -c $(VLLM_PINS) -e . -e tests/vllm_cpu
 	touch $@
 

@@ -65,6 +65,15 @@ class PagedKV:
         """View a layer, uncopied, as [rows * 2 * kv heads, head size]."""
         return self._layers[layer].flatten(0, 1)
 
+    def address(
+        self, num_layers: int, num_kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> int:
+        """Return where the rows start in main memory, for compiled code that expects this shape."""
+        shape = (num_layers, self.num_blocks, self.block_size, 2 * num_kv_heads, head_size)
+        if (self._blocks.shape, self.dtype, self.device.type) != (shape, dtype, "cpu"):
+            raise ValueError(f"the KV cache is not of shape {shape} in {dtype} on the CPU")
+        return self._blocks.data_ptr()
+
     def read_blocks(self, blocks: Sequence[int], out: Tensor | None = None) -> Tensor:
         """Copy whole blocks out, as [layers, blocks, block size, 2 * kv heads, head size]."""
         if out is None or out.device == self.device:

@@ -11,6 +11,8 @@ from deployments.engine.step import Result, Span, Step
 from deployments.engine.torch_engine.architecture import read_architecture
 from deployments.engine.torch_engine.linear import choose_kernel
 from deployments.engine.torch_engine.model import Model
+from deployments.engine.torch_engine.native.builds import choose_library
+from deployments.engine.torch_engine.native.model import NativeModel
 from deployments.engine.torch_engine.processors import LogitsProcessor
 from deployments.engine.torch_engine.sampling import Peak, find_peaks, score, walk
 from deployments.engine.torch_engine.weights import Weights
@@ -37,14 +39,18 @@ class ModelRunner:
     def __init__(self, model_dir: Path, device: str = "auto", dtype: str = "auto") -> None:
         self.architecture = arch = read_architecture(model_dir)
         self.device = resolve_device(device)
-        kernel = choose_kernel(self.device, dtype)
-        self.dtype = kernel.dtype
-        self.kv_dtype = kernel.activations
+        self._model: Model | NativeModel
+        if library := choose_library(arch, self.device, dtype):
+            self._model = NativeModel(arch, Weights(model_dir), dtype, library)
+            self.dtype, self.kv_dtype = self._model.dtype, self._model.kv_dtype
+        else:
+            kernel = choose_kernel(self.device, dtype)
+            self._model = Model(arch, Weights(model_dir), kernel)
+            self.dtype, self.kv_dtype = kernel.dtype, kernel.activations
         self.kv_bytes_per_token = (
             2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self.kv_dtype.itemsize
         )
         self.processors: dict[str, list[LogitsProcessor]] = {}  # by request id
-        self._model = Model(arch, Weights(model_dir), kernel)
 
     def allocate(self, num_blocks: int, block_size: int) -> None:
         self.kv = PagedKV(
