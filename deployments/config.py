@@ -30,6 +30,7 @@ Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Size = Annotated[ByteSize, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 
+API_KEY, ADMIN_KEY = "WARMSLOT_API_KEY", "WARMSLOT_ADMIN_KEY"
 
 _PARALLEL_SIZES = (
     "tensor_parallel_size",
@@ -75,6 +76,7 @@ class Settings(BaseModel):
     routing: Literal["warmslot", "round-robin"] = "warmslot"
     max_queued: Count = 512
     request_timeout_s: Seconds = 3600
+    send_timeout_s: Seconds = 60
     stall_timeout_s: Seconds = 300
     drain_timeout_s: Seconds = 60
     max_replicas: Count | None = None
@@ -86,6 +88,16 @@ class Settings(BaseModel):
     record_trace: Name | None = None
     # Not a setting: it is in no dump, and goes only where copies of these settings go.
     _trace_key: bytes = b""
+    _key_variables: tuple[str, ...] = ()
+
+    @property
+    def key_variables(self) -> tuple[str, ...]:
+        """The names of the keys that were set where these settings were read."""
+        return self._key_variables
+
+    @property
+    def runs_model_code(self) -> bool:
+        return self.engine == "vllm" and self.engine_args.get("trust_remote_code") is True
 
     @property
     def trace_key(self) -> bytes:
@@ -116,12 +128,26 @@ class Settings(BaseModel):
     def public_name(self) -> str:
         return self.served_model_name or self.model
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_typed(cls, args: dict[str, Any]) -> dict[str, Any]:
+        """Take an empty value for the default, and never YAML's `yes` or `on` for the number 1."""
+        fields = cls.model_fields
+        for key, value in args.items():
+            if value is True and key in fields and fields[key].annotation is not bool:
+                raise ValueError(f"bad setting {key}: it needs a value, and is not a switch")
+        return {
+            key: value.strip() if isinstance(value, str) else value
+            for key, value in args.items()
+            if value is not None or key not in fields
+        }
+
     @field_validator(
         "engine", "routing", "device", "dtype", "prefix_hash", "batching", mode="before"
     )
     @classmethod
     def _ignore_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
+        return value.lower() if isinstance(value, str) else value
 
     @field_validator("logits_processors", mode="before")
     @classmethod
@@ -139,6 +165,8 @@ class Settings(BaseModel):
         for name in _PARALLEL_SIZES:
             if not isinstance(size := arguments.get(name, 1), int) or size < 1:
                 raise ValueError(f"{name} must be a whole number from 1")
+        if not isinstance(arguments.get("trust_remote_code", False), bool):  # "no" would be true.
+            raise ValueError("trust_remote_code must be true or false")
         return arguments
 
     @field_validator("block_size")
@@ -152,6 +180,11 @@ class Settings(BaseModel):
     def _draw_trace_key(self) -> Self:
         if self.record_trace:
             self._trace_key = secrets.token_bytes(32)
+        return self
+
+    @model_validator(mode="after")
+    def _note_keys(self) -> Self:
+        self._key_variables = tuple(name for name in (API_KEY, ADMIN_KEY) if name in os.environ)
         return self
 
     @model_validator(mode="after")
