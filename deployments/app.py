@@ -17,8 +17,14 @@ from deployments.replica import Replica
 
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
-# A snapshot of a large cache is far above gRPC's default of 4 MiB.
-_VARIABLES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
+_VARIABLES = {
+    # A snapshot of a large cache is far above gRPC's default of 4 MiB.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    # Serve asks replicas for their queues, and by default warns of any that is slower than 0.1 s.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "2",
+}
+# Every stream would be lost with the node of a lone ingress, and Ray needs its head anyway.
+_ON_HEAD = {"node:__internal_head__": 0.001}
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -63,7 +69,8 @@ def _scaling(settings: Settings) -> dict[str, Any]:
         "autoscaling_config": {
             "min_replicas": settings.replicas,
             "max_replicas": settings.max_replicas,
-            "target_ongoing_requests": target + settings.ingresses,  # Each keeps a poll open.
+            "target_ongoing_requests": target,
+            "policy": {"policy_function": "deployments.autoscaling:replicas_for_load"},
             "upscale_delay_s": settings.scale_up_delay_s,
             "downscale_delay_s": settings.scale_down_delay_s,
             "look_back_period_s": 2 * window,
@@ -96,7 +103,11 @@ def bind(settings: Settings) -> Application:
     ingress = serve.deployment(
         serve.ingress()(Ingress),
         num_replicas=settings.ingresses,
-        ray_actor_options={"num_cpus": 0, "runtime_env": _runtime_env()},
+        ray_actor_options={
+            "num_cpus": 0,
+            "resources": _ON_HEAD if settings.ingresses == 1 else {},
+            "runtime_env": _runtime_env(),
+        },
         **common,
     )
     application: Application = ingress.bind(settings, replica.bind(settings))

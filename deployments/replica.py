@@ -169,6 +169,10 @@ class Replica:
             raise EngineError("the disk cache could not be emptied")
         return self._state.log.seq
 
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        load = self._engine.load()
+        return {"requests": load.num_running + load.num_waiting}
+
     async def check_health(self) -> None:
         await self._engine.check_health()
 
