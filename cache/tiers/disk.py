@@ -169,10 +169,10 @@ class DiskTier:
 
     def _evict(self, size: int, rank: tuple[float, int]) -> bool:
         victims = self.folder.make_room(size, rank)
-        if victims:
-            keys = [victim.key for victim in victims]
+        # Another model's chunk of the same prompt has the same key, and is no news of ours.
+        if keys := [victim.key for victim in victims or () if victim.model == self._model]:
             with self._lock:
-                self.keys -= {victim.key for victim in victims if victim.model == self._model}
+                self.keys.difference_update(keys)
                 self._log.emit(Removed("disk", keys))
         return victims is not None
 

@@ -3,6 +3,7 @@
 An engine copies between its device and a frame, and the store does everything else.
 """
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,8 @@ from cache.tiers.disk import DiskTier
 from cache.tiers.frames import Arena, FramePool
 from cache.tiers.interface import ChunkSpec, TierObserver
 from cache.tiers.ledger import Ledger
+
+logger = logging.getLogger(__name__)
 
 Pull = Callable[[str, Chunk, float], bytes | None]  # from a peer, within so many seconds
 
@@ -193,6 +196,8 @@ class ChunkStore:
                 return frame
         except TimeoutError:
             pass
+        except Exception:  # Raised on, it would end vLLM's engine process.
+            logger.exception("A chunk could not be read")
         reading.add_done_callback(lambda _: self.release(frame))
         return None
 

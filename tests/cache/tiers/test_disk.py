@@ -148,3 +148,17 @@ def test_a_full_write_queue_drops_saves_and_counts_them(start, monkeypatch):
     replica.store.close()
     assert replica.metric("kv_saves_total", tier="disk") == 16
     assert replica.metric("kv_dropped_saves_total", tier="disk") == 4
+
+
+def test_evicting_another_models_chunk_leaves_ours_of_the_same_prompt_indexed(start, tmp_path):
+    replica = start(2)
+    [key] = replica.hasher.hash(letters("A"))
+    foreign = tmp_path / f"{'f' * 16}-{key.hex()}-0.wskv"
+    foreign.write_bytes(bytes(FILE_BYTES))
+    os.utime(foreign, (0, 0))
+    index = ReplicaIndex("replica")
+    for word in "AB":
+        replica.run(letters(word))
+        index.apply(replica.state.update(index.seq, replica.scheduler.load(), 0), 0)
+    assert not foreign.exists()
+    assert index.disk == {key, *replica.hasher.hash(letters("B"))}

@@ -94,3 +94,14 @@ def test_another_process_can_load_and_save():
     child.join()
     host.close()
     assert replica.store.read(target) == replica.store.read(source) != bytes(128)
+
+
+def test_a_pull_that_raises_is_counted_and_computed():
+    def pull(peer, chunk, seconds):
+        raise RuntimeError("the transport broke")
+
+    replica = ToyReplica(chunk_size=32)
+    replica.store.pull = pull
+    assert replica.found(letters("ABCDE"), peer=Peer("holder", 4)) == {}
+    assert replica.metric("kv_load_failures_total", tier="peer") == 1
+    assert not replica.store.frames.references
