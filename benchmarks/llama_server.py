@@ -1,0 +1,88 @@
+"""Agent dialogues over HTTP, beside llama.cpp's server.
+
+python -m benchmarks.llama_server DATA --llama-server PATH --gguf FILE...
+"""
+
+import argparse
+import asyncio
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.server import MODEL, Server, free_port, run_server, serve_run
+from deployments.machine import count_cores
+from deployments.replay.bench import Json, Workload, replay
+from deployments.replay.readers import read_dialogues
+
+SLOT_TOKENS = 8192  # The model's whole context.
+WARM_UP = [{"messages": [{"role": "user", "content": word}]} for word in ("alpha", "bravo")]
+
+
+def start_peer(binary: Path, gguf: Path, slots: int, flags: str) -> AbstractContextManager[Server]:
+    port, threads = free_port(), count_cores()
+    options = (
+        f"--host 127.0.0.1 --port {port} --offline --no-webui --threads {threads} "
+        f"--parallel {slots} --ctx-size {slots * SLOT_TOKENS} {flags}"
+    )
+    return run_server([binary, "--model", gguf, *shlex.split(options)], port)
+
+
+def measure(name: str, server: Server, dialogues: Sequence[Json], workload: Workload) -> float:
+    """Print a row, and return the wall time."""
+    asyncio.run(replay(server.url, WARM_UP, replace(workload, max_tokens=4)))
+    began = time.perf_counter()
+    outcome = asyncio.run(replay(server.url, dialogues, workload))
+    seconds = time.perf_counter() - began
+    if outcome.failures:
+        raise SystemExit(f"{name} failed: {dict(outcome.failures)}")
+    samples = outcome.samples
+    prompt, output = sum(s.prompt_tokens for s in samples), sum(s.output_tokens for s in samples)
+    cached = sum(s.cached_tokens for s in samples) / prompt
+    print(f"| {name} | {seconds:.1f} | {len(samples)} | {prompt} | {cached:.1%} | {output} |")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--gguf", type=Path, nargs="+", required=True, help="the same model")
+    parser.add_argument(
+        "--flags",
+        nargs="+",
+        default=["--flash-attn on", "--flash-attn off"],
+        help="sets of llama-server's options, each quoted: every file is tried with every set",
+    )
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dialogues", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--max-tokens", type=int, default=32)
+    args = parser.parse_args()
+    for path in (args.data, args.llama_server, *args.gguf):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+    dialogues = read_dialogues(args.data)[: args.dialogues]
+    workload = Workload(
+        args.dialogues, args.turns, args.max_tokens, ignore_eos=True, flatten_tools=True
+    )
+    print("| Server | Seconds | Requests | Prompt tokens | Cached | Output tokens |")
+    print("|---|---|---|---|---|---|")
+    peers = {}
+    for gguf in args.gguf:
+        for flags in args.flags:
+            name = f"llama-server, {gguf.name} {flags}"
+            with start_peer(
+                args.llama_server.absolute(), gguf.absolute(), args.dialogues, flags
+            ) as server:
+                peers[name] = measure(name, server, dialogues, workload)
+    with serve_run(model=args.model) as server:
+        ours = measure("warmslot", server, dialogues, workload)
+    best = min(peers, key=peers.__getitem__)
+    print(f"\nwarmslot takes {ours / peers[best]:.2f} of the time of the best peer: {best}")
+
+
+if __name__ == "__main__":
+    main()
