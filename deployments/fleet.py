@@ -1,6 +1,7 @@
 """The replicas as an ingress sees them: follows their events, and routes each request to one."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -25,9 +26,12 @@ from router.policy import Prompt, RoundRobin
 from router.pricing import Warmslot
 from router.router import Decision, Router
 
+logger = logging.getLogger(__name__)
+
 _POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
 _RETRY_SECONDS = 0.2
-_SILENCE = 10  # seconds
+_SILENT_SECONDS = 10
+_DRAINING_SILENT_SECONDS = 30  # It may be in a long prefill.
 _REPAIR_SECONDS = 5  # A snapshot is large.
 
 
@@ -81,12 +85,8 @@ class Fleet:
         prompt = Prompt(request.id, request.hashes, len(request.prompt), request.follows, avoid)
         return self.router.decide(prompt, time.monotonic())
 
-    async def wait_for_replica(self, avoid: frozenset[str], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.router.replicas.keys() <= avoid:
-            if time.monotonic() > deadline:
-                raise UnavailableError("The request's replica failed, and no other is ready.")
-            await asyncio.sleep(_RETRY_SECONDS)
+    def ready(self) -> frozenset[str]:
+        return frozenset(self.router.replicas)
 
     async def attempt(self, request: Request, avoid: frozenset[str]) -> AsyncGenerator[Delta, None]:
         trip = Trip(current_request_id() or request.id)
@@ -139,21 +139,28 @@ class Fleet:
     async def _follow(self, replica_id: str) -> None:
         """Keep a replica's index current. While it does not answer, nothing is routed to it."""
         while True:
-            with suppress(EngineError):
-                description = await self._calls.call(replica_id, "describe")
-                replica = self.router.new_index(replica_id)
-                await self._poll(replica)
-                self._admit(replica, description)
-                next_repair = 0.0
-                while True:
-                    await asyncio.sleep(_POLL_PAUSE_SECONDS)
-                    if replica_id in self._suspects and time.monotonic() > next_repair:
-                        self._suspects.discard(replica_id)
-                        self._metrics.repairs.inc()
-                        replica.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
-                    await self._poll(replica)
+            try:
+                await self._follow_while_it_answers(replica_id)
+            except EngineError:
+                pass
+            except Exception:
+                logger.exception("The index of replica %s starts afresh", replica_id)
             self._forget(replica_id)
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow_while_it_answers(self, replica_id: str) -> None:
+        description = await self._calls.call(replica_id, "describe")
+        replica = self.router.new_index(replica_id)
+        await self._poll(replica)
+        self._admit(replica, description)
+        next_repair = 0.0
+        while True:
+            await asyncio.sleep(_POLL_PAUSE_SECONDS)
+            if replica_id in self._suspects and time.monotonic() > next_repair:
+                self._suspects.discard(replica_id)
+                self._metrics.repairs.inc()
+                replica.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
+            await self._poll(replica)
 
     async def _poll(self, replica: ReplicaIndex) -> None:
         update = await self._calls.call(replica.id, "poll", replica.seq, timeout=15)
@@ -168,8 +175,9 @@ class Fleet:
 
     async def _cut_silent_streams(self, replica_id: str) -> None:
         """A replica that drains goes on talking. One on a lost node never closes its streams."""
+        seconds = _SILENT_SECONDS if replica_id in self._followers else _DRAINING_SILENT_SECONDS
         while replica_id not in self.router.replicas:
-            if not self._calls.cut_silent(replica_id, _SILENCE):
+            if not self._calls.cut_silent(replica_id, seconds):
                 return
             await asyncio.sleep(1)
 

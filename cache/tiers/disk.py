@@ -131,10 +131,12 @@ class DiskTier:
                 self.folder.forget_all()
                 with suppress(OSError):  # Not its parents: they may be a volume that has gone.
                     self.folder.path.mkdir(mode=0o700)
-        names = [file.name for file in self.folder.files.values()]
-        keys = {name.key for name in names if name.model == self._model}
-        with self._lock:
-            self._announce(keys)
+        if self.folder.has_news:
+            self.folder.has_news = False
+            names = [file.name for file in self.folder.files.values()]
+            keys = {name.key for name in names if name.model == self._model}
+            with self._lock:
+                self._announce(keys)
         return succeeded
 
     def _announce(self, keys: set[BlockHash]) -> None:

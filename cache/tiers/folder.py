@@ -6,6 +6,7 @@ The files are the only record. Each one's modification time says until when it d
 import fcntl
 import heapq
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Folder:
         self.limit = limit
         self.num_bytes = 0
         self.files: dict[str, _File] = {}
+        self.has_news = False  # Files have come or gone since the owner last reset this.
+        self._scanned: tuple[int, int] | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -36,7 +39,11 @@ class Folder:
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            self._scan()
+            status = os.fstat(descriptor)
+            if (stamp := (status.st_ino, status.st_mtime_ns)) != self._scanned:
+                self._scan()
+                # A folder's time is coarse, so only an old one shows that nothing has happened.
+                self._scanned = stamp if time.time() - status.st_mtime > 2 else None
             yield
         finally:
             os.close(descriptor)
@@ -77,13 +84,13 @@ class Folder:
         """Read the size and time of a file, if it is ours."""
         if chunk_name := ChunkName.parse(name):
             status = (self.path / name).lstat()
-            if name in self.files:
-                self._forget(name)
+            known = self.files.get(name)
             self.files[name] = _File(chunk_name, status.st_size, status.st_mtime_ns)
-            self.num_bytes += status.st_size
+            self.num_bytes += status.st_size - (known.size if known else 0)
+            self.has_news |= known is None
 
     def forget_all(self) -> None:
-        self.files, self.num_bytes = {}, 0
+        self.files, self.num_bytes, self.has_news, self._scanned = {}, 0, True, None
 
     def _scan(self) -> None:
         names = set(os.listdir(self.path))  # noqa: PTH208 (paths would take ten times as long)
@@ -98,6 +105,7 @@ class Folder:
     def _forget(self, name: str) -> ChunkName:
         file = self.files.pop(name)
         self.num_bytes -= file.size
+        self.has_news = True
         return file.name
 
     def _rank(self, name: str) -> tuple[float, int]:

@@ -15,19 +15,21 @@ from tests.deployments.engine.toy import make_request
 class Replicas:
     """Each attempt sends so many tokens, which count upwards, and then fails in the given way."""
 
-    def __init__(self, *attempts):
-        self.attempts, self.avoided, self.num_failovers = list(attempts), [], 0
+    def __init__(self, *attempts, names="0123"):
+        self.names = names
+        self.attempts, self.tried, self.num_failovers = list(attempts), "", 0
 
     async def attempt(self, request, avoid):
         count, error = self.attempts.pop(0)
-        self.avoided.append(avoid)
+        name = min(set(self.names) - avoid)
+        self.tried += name
         for token in range(len(request.output), len(request.output) + count):
-            start = Start({}, replica=str(len(avoid))) if token == len(request.output) else None
+            start = Start({}, replica=name) if token == len(request.output) else None
             yield Delta([token], "length" if token + 1 == request.max_tokens else None, start)
-        raise ReplicaError(str(len(avoid)), error())
+        raise ReplicaError(name, error())
 
-    async def wait_for_replica(self, avoid, seconds):
-        pass
+    def ready(self):
+        return frozenset(self.names)
 
     async def run(self):
         def count():
@@ -45,7 +47,7 @@ async def test_the_client_gets_each_token_and_the_start_once(num_sent):
     deltas = await replicas.run()
     assert [token for delta in deltas for token in delta.tokens] == [0, 1, 2, 3, 4]
     assert [bool(delta.start) for delta in deltas] == [True, False, False, False, False]
-    assert (replicas.avoided[-1], replicas.num_failovers) == ({"0", "1", "2"}, 1)
+    assert (replicas.tried, replicas.num_failovers) == ("0102", 1)
 
 
 async def test_a_poisonous_request_is_given_up_after_its_second_replica():
@@ -53,3 +55,9 @@ async def test_a_poisonous_request_is_given_up_after_its_second_replica():
     with pytest.raises(UnavailableError, match="Two replicas"):
         await replicas.run()
     assert len(replicas.attempts) == 2
+
+
+async def test_a_lone_replica_that_still_answers_gets_another_try(monkeypatch):
+    monkeypatch.setattr("deployments.failover._SETTLE_SECONDS", 0)
+    replicas = Replicas((2, UnavailableError), (3, None), names="0")
+    assert len(await replicas.run()) == 5
