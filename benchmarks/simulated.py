@@ -51,22 +51,18 @@ def plot(results: dict[str, Figures], path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--plot", type=Path, help="a PNG for the first table")
-    arguments = parser.parse_args()
-    traces = {name: read_trace(arguments.data / path) for name, path in TRACES.items()}
-
+def compare(trace: Trace, plot_path: Path | None) -> None:
     show("Policy", "Hit rate", "Mean", "Median", "p99")
-    headline = {policy: run(traces["conversation"], Setup(policy)) for policy in POLICIES}
+    headline = {policy: run(trace, Setup(policy)) for policy in POLICIES}
     for policy, figures in headline.items():
         show_run(policy, figures)
     for part in PARTS:
-        show_run(f"without {part}", run(traces["conversation"], Setup(without=frozenset([part]))))
-    if arguments.plot:
-        plot(headline, arguments.plot)
+        show_run(f"without {part}", run(trace, Setup(without=frozenset([part]))))
+    if plot_path:
+        plot(headline, plot_path)
 
+
+def one_cache(traces: dict[str, Trace]) -> None:
     show("Trace", "Tokens", "LRU", "warmslot")
     for name, trace in traces.items():
         for millions in (1, 2, 4) if name == "conversation" else (1,):
@@ -74,13 +70,28 @@ def main() -> None:
             setups = replace(ours, policy="round-robin"), ours
             show(name, f"{millions}M", *(run(trace, setup)["hit_rate"] for setup in setups))
 
+
+def scale(traces: dict[str, Trace]) -> None:
     show("Trace", "Replicas", "warmslot", "Routing alone", "Best peer", "Its mean")
     for name, trace in traces.items():
         for replicas in (4, 32) if name == "conversation" else (4, 8, 32):
-            setups_ = {p: Setup(p, replicas, speedup=replicas / 8) for p in POLICIES}
-            means = {policy: run(trace, setup)["ttft_mean_s"] for policy, setup in setups_.items()}
+            setups = {p: Setup(p, replicas, speedup=replicas / 8) for p in POLICIES}
+            means = {policy: run(trace, setup)["ttft_mean_s"] for policy, setup in setups.items()}
             best = min(PEERS, key=means.__getitem__)
             show(name, replicas, means["warmslot"], means["warmslot-routing"], best, means[best])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--traces", nargs="+", choices=TRACES, default=list(TRACES))
+    parser.add_argument("--plot", type=Path, help="a PNG for the first table")
+    arguments = parser.parse_args()
+    traces = {name: read_trace(arguments.data / TRACES[name]) for name in arguments.traces}
+    if "conversation" in traces:
+        compare(traces["conversation"], arguments.plot)
+    one_cache(traces)
+    scale(traces)
 
 
 if __name__ == "__main__":

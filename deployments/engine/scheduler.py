@@ -19,6 +19,7 @@ from router.messages import Load
 from router.misses import Findings
 
 _rank = attrgetter("rank")
+_REESTIMATED = 16  # Further back in the queue, the first estimate of a request's work will do.
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class Scheduler:
         # One-token spans go first, so that a long prefill never stalls a stream.
         single = [sequence for sequence in self.running if sequence.num_pending == 1]
         longer = [sequence for sequence in self.running if sequence.num_pending > 1]
-        for sequence in single + sorted(longer + self.waiting, key=_rank):
+        next_up = self.waiting[: self._limits.max_running]
+        for sequence in single + sorted(longer + next_up, key=_rank):
             if not budget and not (static and admitting):
                 break
             if not sequence.blocks:
@@ -159,10 +161,12 @@ class Scheduler:
             num_coming = max(sequence.num_computed, sequence.num_restoring)
             if len(sequence.tokens) - num_coming > 1:
                 queue.append(len(sequence.tokens) - num_coming)
-        for sequence in self.waiting:
-            coming = self._count_coming(sequence, prefilling)
-            cached = count_held(sequence.hashes, self.pool.by_hash, coming)
-            queue.append(len(sequence.tokens) - cached * self._block_size)
+        for place, sequence in enumerate(self.waiting):
+            if place < _REESTIMATED or not sequence.work:
+                coming = self._count_coming(sequence, prefilling)
+                cached = count_held(sequence.hashes, self.pool.by_hash, coming)
+                sequence.work = len(sequence.tokens) - cached * self._block_size
+            queue.append(sequence.work)
         pool = self.pool
         blocks = pool.num_free, pool.num_cached, pool.num_in_use
         return Load(len(self.running), len(self.waiting), tuple(queue), *blocks)

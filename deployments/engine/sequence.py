@@ -19,6 +19,7 @@ class Sequence:
     num_saved: int = 0  # tokens whose whole chunks have been offered to the tiers
     num_ever_computed: int = 0  # before its preemptions
     findings: Findings = field(default_factory=Findings)
+    work: int = 0  # the tokens that it is expected to compute, while it waits
     awaited_sibling: bool = False
     num_restoring: int = 0  # where the restore that it waits for will end
     is_caching: bool = True  # until the cache is cleared under it

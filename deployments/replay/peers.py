@@ -103,7 +103,10 @@ class Dynamo(_Counting):
 
     def ended(self, prompt: Prompt, replica_id: str) -> None:
         super().ended(prompt, replica_id)
-        self._active[replica_id] -= Counter(prompt.hashes)
+        active = self._active[replica_id]
+        for block in prompt.hashes:
+            if others := active.pop(block) - 1:
+                active[block] = others
 
 
 class LlmD(Policy):
