@@ -13,7 +13,8 @@ def fetch_model(settings: Settings, *, weights: bool) -> Path:
     """Return the model's folder. Without `weights`, only its config and tokenizer are fetched."""
     folder = Path(settings.model).expanduser()
     if not folder.is_dir():
-        folder = _download(settings, _TEXT_FILES + ["model*.safetensors"] * weights)
+        code = ["*.py"] * settings.runs_model_code
+        folder = _download(settings, _TEXT_FILES + code + ["model*.safetensors"] * weights)
     if not (folder / "config.json").is_file():
         raise StartupError(f"model {settings.model!r} has no config.json")
     return folder.absolute()

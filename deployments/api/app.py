@@ -9,9 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from deployments.api import description, tokenizing
+from deployments.api.body import read_json
+from deployments.api.deadlines import Deadlines
 from deployments.api.endpoints import CHAT, COMPLETIONS
 from deployments.api.errors import ApiError
-from deployments.api.exchange import CLIENT_LEFT, Exchange, read_json
+from deployments.api.exchange import CLIENT_LEFT, Exchange
 from deployments.api.observer import Observer
 from deployments.api.schemas import ChatBody, CompletionBody
 from deployments.api.served_model import ServedModel
@@ -19,7 +21,10 @@ from deployments.api.tokenizing import DetokenizeBody, TokenizeChatBody, Tokeniz
 from deployments.engine.interface import Engine
 
 
-def create_app(engine: Engine, model: ServedModel, observer: Observer) -> FastAPI:
+def create_app(
+    engine: Engine, model: ServedModel, observer: Observer, deadlines: Deadlines | None = None
+) -> FastAPI:
+    deadlines = deadlines or Deadlines()
     app = FastAPI(title="warmslot", redoc_url=None)
     takes = description.Description(app).of
     card = description.ModelCard(
@@ -35,14 +40,14 @@ def create_app(engine: Engine, model: ServedModel, observer: Observer) -> FastAP
     )
     async def chat() -> Response:
         """Answer messages, through the model's chat template."""
-        return Exchange(CHAT, engine, model, observer)
+        return Exchange(CHAT, engine, model, observer, deadlines)
 
     @app.post(
         "/v1/completions", **takes(CompletionBody, reply=description.Completion, streams=True)
     )
     async def completions() -> Response:
         """Continue one prompt or several."""
-        return Exchange(COMPLETIONS, engine, model, observer)
+        return Exchange(COMPLETIONS, engine, model, observer, deadlines)
 
     @app.post(
         "/tokenize", **takes(TokenizePromptBody, TokenizeChatBody, reply=description.Tokenized)
@@ -59,7 +64,8 @@ def create_app(engine: Engine, model: ServedModel, observer: Observer) -> FastAP
     async def answer_in_thread(
         work: Callable[[bytes, ServedModel], str], request: Request
     ) -> Response:
-        raw = await read_json(request.scope, request.receive)
+        async with deadlines.limit():
+            raw = await read_json(request.scope, request.receive)
         return Response(await asyncio.to_thread(work, raw, model), media_type="application/json")
 
     @app.get("/v1/models")

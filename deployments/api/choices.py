@@ -8,7 +8,17 @@ from deployments.api.endpoints import Job
 from deployments.api.generation import Choice, Generation
 from deployments.api.observer import Observer
 from deployments.api.replies import Json
-from deployments.engine.interface import Engine, FinishReason, Logprob, Start
+from deployments.engine.interface import (
+    Engine,
+    FinishReason,
+    Logprob,
+    OverloadedError,
+    Request,
+    Start,
+)
+
+MAX_PROMPTS_IN_FLIGHT = 64  # so that one batch cannot fill every queue
+_RETRY_SECONDS = (0.05, 2.0)  # the first pause and the longest
 
 # Sends events, and is told whether they are the last.
 Emit = Callable[[str, bool], Awaitable[None]]
@@ -52,30 +62,50 @@ class Choices:
         return {"x-warmslot-replica": start.replica, "x-warmslot-slot": slot}
 
     async def _run(self) -> None:
+        room = asyncio.Semaphore(MAX_PROMPTS_IN_FLIGHT)
         try:
             async with asyncio.TaskGroup() as self._tasks:
                 for first, *others in self._job.prompts:
-                    self._tasks.create_task(self._run_choice(first, None, others))
+                    await room.acquire()
+                    task = self._tasks.create_task(self._run_choice(first, None, others))
+                    task.add_done_callback(lambda _: room.release())
         except ExceptionGroup as failures:  # The first failure has cancelled the other choices.
             raise failures.exceptions[0] from failures.exceptions[0].__cause__
 
     async def _run_choice(self, choice: Choice, lead: Start | None, others: list[Choice]) -> None:
         request = replace(choice.request, follows=lead.replica) if lead else choice.request
-        generation = Generation(self._engine, request, choice.answer, self._observer, self._arrival)
+        # Until the engine has answered, a failure can still have its own status.
+        generation, text = await self._begin(choice, request)
         try:
-            # Until the engine has answered, a failure can still have its own status.
-            text = await generation.read()
             if lead is None:
                 lead = generation.start
                 self._starts.append(lead)
-            for other in others:
-                self._tasks.create_task(self._run_choice(other, lead, []))
+            followers = [self._tasks.create_task(self._run_choice(o, lead, [])) for o in others]
             if self._emit:
                 await self._stream(choice, generation, text, lead.prompt_logprobs, self._emit)
             else:
                 await self._collect(choice, generation, text, lead.prompt_logprobs)
         finally:
             await generation.close()
+        if followers:
+            await asyncio.wait(followers)
+
+    async def _begin(self, choice: Choice, request: Request) -> tuple[Generation, str]:
+        """Read the first delta. The first prompt decides on a 429, and the rest wait for room."""
+        pause, longest = _RETRY_SECONDS
+        while True:
+            generation = Generation(
+                self._engine, request, choice.answer, self._observer, self._arrival
+            )
+            try:
+                return generation, await generation.read()
+            except BaseException as error:
+                await generation.close()
+                decides = choice is self._choices[0] and not self._starts
+                if decides or not isinstance(error, OverloadedError):
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, longest)
 
     async def _collect(
         self, choice: Choice, generation: Generation, text: str, prompt_logprobs: list[Logprob]

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from deployments.api.validation import FieldError, JsonObject, Schema, Text, Unsupported
 
 MAX_TOOLS = 512
+MAX_MESSAGES = 16_384
 
 Json = dict[str, Any]
 
@@ -159,7 +160,7 @@ FunctionChoice = Annotated[
 class Conversation(Schema):
     """The fields that go into a chat template."""
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: AnyToolChoice | None = None
     parallel_tool_calls: bool = True

@@ -8,11 +8,12 @@ from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from deployments.api.body import read_json
 from deployments.api.choices import Choices
+from deployments.api.deadlines import Deadlines
 from deployments.api.endpoints import Endpoint
 from deployments.api.errors import ApiError, explain
 from deployments.api.observer import Observer
@@ -20,7 +21,6 @@ from deployments.api.replies import DONE, event
 from deployments.api.served_model import ServedModel
 from deployments.engine.interface import Engine
 
-MAX_BODY_BYTES = 32 * 2**20
 CLIENT_LEFT = 499
 
 _STREAM_HEADERS = {
@@ -38,13 +38,19 @@ class Exchange(Response):
     """
 
     def __init__(
-        self, endpoint: Endpoint, engine: Engine, model: ServedModel, observer: Observer
+        self,
+        endpoint: Endpoint,
+        engine: Engine,
+        model: ServedModel,
+        observer: Observer,
+        deadlines: Deadlines,
     ) -> None:
         super().__init__()
         self._endpoint = endpoint
         self._engine = engine
         self._model = model
         self._observer = observer
+        self._deadlines = deadlines
         self._id = uuid.uuid4().hex
         self._arrival = perf_counter()
         self._reply_headers = {"x-request-id": self._id}
@@ -56,7 +62,8 @@ class Exchange(Response):
         if "x-request-id" in Headers(scope=scope):  # Serve's proxy echoes it, or its own.
             del self._reply_headers["x-request-id"]
         try:
-            await self._answer_while_connected(await read_json(scope, receive), receive)
+            async with self._deadlines.limit():
+                await self._answer_while_connected(await read_json(scope, receive), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -101,6 +108,7 @@ class Exchange(Response):
             if self._streaming:
                 await self._end(500, event(error.to_json()) + DONE)
             else:
+                self._reply_headers |= error.headers
                 await self._send_json(error.status, error.to_json())
 
     async def _send_json(self, status: int, body: str) -> None:
@@ -122,24 +130,10 @@ class Exchange(Response):
 
     async def _transmit(self, message: dict[str, Any]) -> None:
         try:
-            await self._send(message)
-        except OSError:  # How servers of ASGI 2.4 report a closed connection.
+            async with asyncio.timeout(self._deadlines.send_s):
+                await self._send(message)
+        except OSError:  # That timeout, or how servers of ASGI 2.4 report a closed connection.
             raise ClientDisconnect from None
-
-
-async def read_json(scope: Scope, receive: Receive) -> bytes:
-    request = HttpRequest(scope, receive)
-    # A web page can post any other type to a local server without the browser asking first.
-    media_type = request.headers.get("content-type", "").partition(";")[0]
-    if media_type.strip().lower() != "application/json":
-        message = "Send the body as JSON, with the header 'Content-Type: application/json'."
-        raise ApiError(message, status=415)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    return bytes(body)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -102,6 +102,7 @@ def _without_prompt(
         stop_tokens=stop_tokens,
         salt=body.cache_salt,
         logprobs=logprobs,
+        priority=body.priority,
     )
 
 

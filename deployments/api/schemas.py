@@ -126,7 +126,7 @@ class GenerationBody(SamplingDefaults):
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     cache_salt: Text = Field("", max_length=MAX_SALT_LENGTH)
-    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Accepted, and ignored.")
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

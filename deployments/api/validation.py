@@ -9,6 +9,9 @@ from deployments.api.errors import ApiError
 
 # Templates, grammars and serialisers all recurse over what a client sent.
 MAX_DEPTH = 64
+# Parsed, a body of tiny values takes twenty times its size, and holds the GIL for seconds.
+MAX_STRUCTURE = 500_000  # of the characters [ { :
+MAX_COMMAS = 2**22
 
 Unsupported = dict[str, tuple[object, ...]]
 
@@ -76,6 +79,10 @@ class Schema(BaseModel):
 
 
 def load_object(raw: bytes) -> dict[str, Any]:
+    num_brackets = raw.count(b"[") + raw.count(b"{")
+    if num_brackets + raw.count(b":") > MAX_STRUCTURE or raw.count(b",") > MAX_COMMAS:
+        limits = f"{MAX_STRUCTURE} opening brackets and colons, and {MAX_COMMAS} commas"
+        raise ApiError(f"The body has too many values: the limits are {limits}.", status=413)
     too_deep = ApiError(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
     try:
         # pydantic's own parser refuses a lone surrogate without saying in which field.
@@ -87,7 +94,7 @@ def load_object(raw: bytes) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise ApiError("The body should be a JSON object.")
     # Counting brackets spares a long list of token ids the walk.
-    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and _is_too_deep(data):
+    if num_brackets > MAX_DEPTH and _is_too_deep(data):
         raise too_deep
     return data
 

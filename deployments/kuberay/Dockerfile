@@ -18,6 +18,8 @@ RUN python3 -m pip install --no-cache-dir '/src[vllm]' 'ray==2.61.0' && rm -rf /
 
 # Set here, the choice of gRPC reaches Serve's proxies as well as our deployments.
 ENV RAY_SERVE_USE_GRPC_BY_DEFAULT=1 RAY_USAGE_STATS_ENABLED=0
+# Bounds what a proxy holds for one client.
+ENV RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.proxy.middlewares
 
 # KubeRay supplies the command.
 ENTRYPOINT []

@@ -33,6 +33,8 @@ spec:
           containers:
             - name: ray-head
               image: &image registry.example.com/warmslot:0.1.0
+              envFrom: &keys # WARMSLOT_API_KEY, and WARMSLOT_ADMIN_KEY if you want one.
+                - secretRef: { name: warmslot-keys }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
@@ -50,6 +52,7 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                envFrom: *keys
                 resources:
                   # Memory holds ram_cache as well as vLLM and Ray.
                   limits: { cpu: 8, memory: 48Gi, nvidia.com/gpu: 1 }

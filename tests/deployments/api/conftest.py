@@ -5,6 +5,7 @@ import pytest
 
 from cache.hashing import BlockHasher
 from deployments.api.app import create_app
+from deployments.api.deadlines import Deadlines
 from deployments.api.served_model import ServedModel
 from tests.deployments.api.scripted import Recorder, ScriptedEngine
 
@@ -30,8 +31,13 @@ def max_context(model):
 
 
 @pytest.fixture
-def app(engine, model, observer, max_context):
-    return create_app(engine, replace(model, max_context=max_context), observer)
+def deadlines():
+    return Deadlines()
+
+
+@pytest.fixture
+def app(engine, model, observer, max_context, deadlines):
+    return create_app(engine, replace(model, max_context=max_context), observer, deadlines)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from deployments.api import exchange
 from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, HELLO, ask
 
 JSON = {"content-type": "application/json"}
@@ -127,7 +126,7 @@ async def test_a_body_must_be_declared_as_json(http, observer, headers):
 
 
 async def test_an_enormous_body_is_refused(http, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr("deployments.api.body.MAX_BODY_BYTES", 2**20)
     response = await http.post(COMPLETIONS, json={"prompt": "x" * 2**20})
     assert "1 MiB" in error_of(response, 413)["message"]
 
