@@ -34,7 +34,9 @@ INLINE void combine(vec out[][VECTORS], const vec *shrink, const float *scalars,
     EACH(r, rows) EACH(v, vectors) sums[r][v] = shrink ? out[r][v] * shrink[v] : splat(0);
 #pragma GCC unroll 2
     for (int i = 0; i < depth; i++, scalars += step) {
-        EACH(r, rows) EACH(v, vectors) sums[r][v] += lanes[i][v] * scalars[r * row_step];
+        EACH(r, rows) EACH(v, vectors) {
+            sums[r][v] = add_product(sums[r][v], lanes[i][v], splat(scalars[r * row_step]));
+        }
     }
     EACH(r, rows) EACH(v, vectors) out[r][v] = sums[r][v];
 }
@@ -151,8 +153,12 @@ void attend_many(const Attention *a, const Job *job, int kv_head) {
     Bundle bundles[MAX_BUNDLES];
     for (int lane = 0; lane < lanes; lane += MAX_BUNDLES * BUNDLE) {
         int count = min(MAX_BUNDLES, ceil_div(lanes - lane, BUNDLE));
-        for (int i = 0; i < count; i++) open_bundle(bundles + i, a, job, kv_head, lane + i * BUNDLE);
+        for (int i = 0; i < count; i++) {
+            open_bundle(bundles + i, a, job, kv_head, lane + i * BUNDLE);
+        }
         attend_bundles(bundles, count, a, job, kv_head);
-        for (int i = 0; i < count; i++) close_bundle(bundles + i, a, job, kv_head, lane + i * BUNDLE);
+        for (int i = 0; i < count; i++) {
+            close_bundle(bundles + i, a, job, kv_head, lane + i * BUNDLE);
+        }
     }
 }

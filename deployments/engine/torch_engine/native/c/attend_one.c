@@ -38,11 +38,14 @@ INLINE void score(const Chunk *c, float scores[][CHUNK], int heads) {
         for (int d = 0; d < c->size; d += LANES) {
             EACH(k, 4) {
                 vec key = load_float16(c->rows[first + k] + c->key + d);
-                EACH(h, heads) sums[h][k] += key * load(c->queries + h * c->size + d);
+                EACH(h, heads) {
+                    sums[h][k] = add_product(sums[h][k], key, load(c->queries + h * c->size + d));
+                }
             }
         }
         EACH(h, heads) {
-            _mm_storeu_ps(scores[h] + first, sum_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]));
+            __m128 four = sum_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
+            _mm_storeu_ps(scores[h] + first, four);
         }
     }
 }
@@ -73,7 +76,7 @@ INLINE void add_values(const Chunk *c, float weights[][CHUNK], const float *shri
         if (c->fetcher) fetch(c->fetcher, vectors * LANES);
         EACH(v, vectors) {
             vec value = load_float16(c->rows[k] + c->value + d + v * LANES);
-            EACH(h, heads) sums[h][v] += value * weights[h][k];
+            EACH(h, heads) sums[h][v] = add_product(sums[h][v], value, splat(weights[h][k]));
         }
     }
     EACH(h, heads) EACH(v, vectors) store(c->partials[h]->weighted + d + v * LANES, sums[h][v]);
@@ -106,7 +109,8 @@ void attend_one(const Attention *a, const Job *job) {
         for (int kv_head = 0; kv_head < kv_heads; kv_head++) {
             for (int member = 0; member < group; member += MAX_HEADS) {
                 int head = kv_head * group + member, heads = min(MAX_HEADS, group - member);
-                Chunk c = {rows, job->end - first, kv_head * size, (kv_heads + kv_head) * size, size};
+                Chunk c = {rows, job->end - first, kv_head * size, (kv_heads + kv_head) * size};
+                c.size = size;
                 c.queries = query_of(a, job->query, head);
                 c.fetcher = member ? NULL : &fetcher;
                 for (int h = 0; h < heads; h++) c.partials[h] = partial_of(a, job->query, head + h);

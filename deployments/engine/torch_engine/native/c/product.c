@@ -90,11 +90,12 @@ INLINE void multiply_tile(const Product *p, const Tile *tile, int rows, int widt
         EACH(input, 2) {
             vec weights[4];
             EACH(c, 2 * width) weights[c] = widen(pair + c / 2 * panel_size, input, c % 2, format);
-            EACH(r, rows) EACH(c, 2 * width) sums[r][c] += weights[c] * x[r * stride];
-            x++;
-            // Or the compiler keeps weights for the second input, and has to spill sums for them.
-            __asm__("" : "+r"(pair), "+r"(x));
+            EACH(r, rows) EACH(c, 2 * width) {
+                sums[r][c] = add_product(sums[r][c], weights[c], splat(x[r * stride + input]));
+            }
+            __asm__("" : "+r"(pair));  // Read the pair again, rather than hold registers for it.
         }
+        x += 2;
     }
 
     vec done[TILE_ROWS][4];

@@ -59,6 +59,16 @@ INLINE vec load_float16(const half *from) {
 }
 #endif
 
+// Left to itself, the compiler moves sums between registers, and spills them from a full tile.
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if LANES == 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 // Saturates, since one infinite key would turn every later token into NaN.
 INLINE void store_float16(half *to, vec x) {
     Parts y = {larger(splat(-65504), smaller(splat(65504), x))};
