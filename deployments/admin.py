@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from deployments.api.body import read_json
 from deployments.api.endpoints import engine_request
 from deployments.api.errors import ApiError
-from deployments.api.exchange import read_json
 from deployments.api.served_model import ServedModel
 from deployments.engine.interface import EngineError
 from deployments.fleet import Fleet

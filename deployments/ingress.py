@@ -1,6 +1,7 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
+import socket
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,14 @@ from ray.serve.handle import DeploymentHandle
 from deployments import request_log
 from deployments.admin import admin_routes
 from deployments.api.app import create_app
+from deployments.api.deadlines import Deadlines
 from deployments.api.served_model import ServedModel
 from deployments.calls import PinnedCalls
 from deployments.config import LocalSettings, Settings
 from deployments.failover import Failover
 from deployments.fleet import Fleet
+from deployments.guard import protect
+from deployments.keys import Keys
 from deployments.listener import bind_port, listen
 from deployments.metrics.ingress import IngressMetrics
 from deployments.model_files import fetch_model
@@ -33,6 +37,8 @@ class Ingress:
         if settings.log_requests:
             request_log.enable()
         self._recorder: Recorder | None = None
+        keys = Keys(required=settings.key_variables)
+        self._deadlines = Deadlines(settings.request_timeout_s, settings.send_timeout_s)
         metrics = IngressMetrics()
         self._siblings = Siblings(metrics, settings.ingresses)
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
@@ -50,12 +56,18 @@ class Ingress:
         if settings.record_trace:
             path = Path(settings.record_trace, f"{ingress_id}.jsonl").expanduser()
             self._recorder = Recorder(engine, path, settings.hasher, settings.trace_key)
-        self._app = create_app(self._recorder or engine, model, metrics)
+        self._app = create_app(self._recorder or engine, model, metrics, self._deadlines)
         self._app.include_router(admin_routes(fleet, model, self._siblings))
-        if isinstance(settings, LocalSettings):
-            self._listener = listen(
-                self._app, bind_port(settings.host, settings.port, settings.ingresses > 1)
-            )
+        protect(self._app, keys, self._deadlines)
+        if isinstance(settings, LocalSettings) and settings.ingresses == 1:
+            listening = bind_port(settings.host, settings.port)
+            if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Frees unread bytes too.
+                milliseconds = min(int(1000 * settings.send_timeout_s), 2**31 - 1)
+                listening.setsockopt(socket.IPPROTO_TCP, option, milliseconds)
+            self._listener = listen(self._app, listening)
+
+    async def drain(self, seconds: float) -> None:
+        await self._deadlines.drain(seconds)
 
     async def own_metrics(self) -> tuple[str, list[Metric]]:
         return self._siblings.own_metrics()

@@ -14,10 +14,9 @@ request_id: ContextVar[str] = ContextVar("request_id", default="")
 _KEEP_ALIVE_SECONDS = 90  # Longer than clients keep a connection, so that they close it first.
 
 
-def bind_port(host: str, port: int, shared: bool = False) -> socket.socket:
-    """With `shared`, several ingresses listen on the port, and the system deals out connections."""
+def bind_port(host: str, port: int) -> socket.socket:
     family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-    listening = socket.create_server((host, port), family=family, reuse_port=shared)
+    listening = socket.create_server((host, port), family=family)
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listening
 

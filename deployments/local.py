@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import signal
 import sys
@@ -12,10 +13,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
+from deployments import proxy
 from deployments.app import bind, count_gpus, resolve
-from deployments.config import LocalSettings, Settings, StartupError, parse_settings
+from deployments.config import API_KEY, LocalSettings, Settings, StartupError, parse_settings
 from deployments.engine.torch_engine.weights import weight_files
+from deployments.guard import NO_KEY_WARNING, is_loopback
+from deployments.keys import Keys
 from deployments.listener import bind_port
 from deployments.model_files import fetch_model
 from deployments.private_ray import private_ray
@@ -30,7 +35,7 @@ def app(args: dict[str, Any]) -> NoReturn:
     """
     try:
         local = parse_settings(LocalSettings, args)
-        _check_port(local.host, local.port)
+        _check_port(local.host, local.port, Keys())
         with suppress(KeyboardInterrupt):
             _serve(_prepare(local), local.host, local.port)
     except StartupError as error:
@@ -38,9 +43,11 @@ def app(args: dict[str, Any]) -> NoReturn:
     sys.exit(0)
 
 
-def _check_port(host: str, port: int) -> None:
+def _check_port(host: str, port: int, keys: Keys) -> None:
     try:
-        bind_port(host, port).close()
+        with bind_port(host, port) as listening:
+            if not (keys.api or is_loopback(listening.getsockname()[0])):
+                print(f"warmslot: warning: with host={host}, {NO_KEY_WARNING}", file=sys.stderr)
     except OSError as error:
         raise StartupError(f"cannot listen on host={host} port={port}: {error.strerror}") from None
 
@@ -65,24 +72,54 @@ def _prepare(local: LocalSettings) -> Settings:
 
 def _serve(settings: Settings, host: str, port: int) -> None:
     print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
-    with private_ray((settings.max_replicas or settings.replicas or 1) * settings.threads if settings.threads else None):
+    os.environ.setdefault(proxy.VARIABLE, "deployments.proxy.middlewares")
+    with private_ray(
+        (settings.max_replicas or settings.replicas or 1) * settings.threads
+        if settings.threads
+        else None
+    ):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        serve.start(proxy_location="Disabled", logging_config=quiet)  # The ingress listens itself.
+        if settings.ingresses == 1:  # It listens itself.
+            serve.start(proxy_location="Disabled", logging_config=quiet)
+        else:
+            serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
         try:
             try:
-                serve.run(bind(settings), name="warmslot")
+                ingress = serve.run(bind(settings), name="warmslot")
             except RuntimeError as error:
                 raise StartupError(f"a replica could not start: {_cause(error)}") from None
             host = _LOOPBACK_FOR.get(host, host)
             while not _is_healthy(host, port):
                 time.sleep(0.1)
             print(_banner(settings, host, port), flush=True)
-            while True:
-                time.sleep(3600)
+            _wait_and_drain(ingress, settings.drain_timeout_s)
         finally:
             serve.delete("warmslot")  # The rest of Serve ends with Ray.
+
+
+def _wait_and_drain(ingress: DeploymentHandle[Any], seconds: float) -> None:
+    """After SIGTERM, give running requests `seconds`. Ctrl-C, or a second signal, ends them now."""
+    terminated: list[int] = []
+
+    def on_sigterm(number: int, frame: object) -> None:
+        terminated.append(number)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    try:
+        while not terminated:
+            time.sleep(0.2)
+        print(f"Stopping: running requests have {seconds:g} s to finish.", flush=True)
+        _drain(ingress, seconds)
+    except KeyboardInterrupt:
+        _drain(ingress, 0)
+
+
+def _drain(ingress: DeploymentHandle[Any], seconds: float) -> None:
+    with suppress(Exception):  # An ingress that is dead or stuck must not keep the server up.
+        ingress.broadcast("drain", seconds).results(timeout_s=seconds + 3)
 
 
 def _cause(error: RuntimeError) -> str:
@@ -106,9 +143,10 @@ def _is_healthy(host: str, port: int) -> bool:
 def _banner(settings: Settings, host: str, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
+    key = f'-H "Authorization: Bearer ${API_KEY}" ' if API_KEY in settings.key_variables else ""
     return (
         f"\nwarmslot is ready at {url}/v1 with engine={settings.engine} "
         f"device={settings.device} replicas={settings.replicas}. Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
-        f"-d {shlex.quote(json.dumps(body))}\n"
+        f"{key}-d {shlex.quote(json.dumps(body))}\n"
     )

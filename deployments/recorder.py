@@ -14,7 +14,7 @@ from io import FileIO
 from pathlib import Path
 
 from cache.hashing import BlockHash, BlockHasher
-from deployments.engine.interface import Delta, Engine, Request
+from deployments.engine.interface import Delta, Engine, OverloadedError, Request
 
 logger = logging.getLogger("warmslot.recorder")
 
@@ -47,13 +47,17 @@ class Recorder:
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         arrival = time.time()
         output: list[int] = []
+        is_recorded = request.follows is None
         try:
             async with aclosing(self._engine.generate(request)) as deltas:
                 async for delta in deltas:
                     output += delta.tokens
                     yield delta
+        except OverloadedError:
+            is_recorded = False  # Its retry will be.
+            raise
         finally:
-            if request.follows is None:
+            if is_recorded:
                 prompt, hashes = request.prompt, request.hashes
                 tail = prompt[len(hashes) * self._hasher.block_size :]
                 self._enqueue(_Ended(arrival, len(prompt), hashes, request.salt, tail, output))

@@ -125,7 +125,8 @@ def _arguments(settings: Settings, model_dir: Path) -> dict[str, Any]:
 def _cpu_bytes(settings: Settings, model_dir: Path) -> int:
     if not settings.kv_cache_tokens:
         return cpu_kv_bytes(settings)
-    config = AutoConfig.from_pretrained(model_dir, trust_remote_code=False).get_text_config()
+    config = AutoConfig.from_pretrained(model_dir, trust_remote_code=settings.runs_model_code)
+    config = config.get_text_config()
     head_size = (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
