@@ -5,12 +5,12 @@ on the machine thus moves the ratios little.
 """
 
 import argparse
-import math
 import platform
 import random
 import time
+import timeit
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,21 +72,35 @@ def cpu_seconds(steps: Steps, count: int = 1) -> float:
     return time.thread_time() - start
 
 
-def product_limit(arch: Architecture) -> tuple[float, float]:
-    """Return the best GFLOP/s of a large product, and the prefill rate if all ran that fast."""
-    size, best = 1024, math.inf
+def product_gflops() -> float:
+    """Return the best rate of a large product among torch's kernels."""
+    size, products = 1024, []
+    weight, x = torch.randn(2, size, size)
     for dtype in ("auto", "float32"):
         kernel = choose_kernel(torch.device("cpu"), dtype)
-        linear = kernel.linear(torch.randn(size, size))
-        x = torch.randn(size, size, dtype=kernel.activations)
-        for _ in range(10):
-            start = time.thread_time()
-            linear(x)
-            best = min(best, time.thread_time() - start)
-    flops = 2 * size**3 / best
+        products.append(partial(kernel.linear(weight), x.to(kernel.activations)))
+    return 2 * size**3 / min(best_seconds(product, 10) for product in products) / 1e9
+
+
+def best_seconds(work: Callable[[], object], rounds: int) -> float:
+    return min(timeit.repeat(work, timer=time.thread_time, repeat=rounds, number=1))
+
+
+def layer_weights(arch: Architecture) -> tuple[int, int]:
+    """Count a layer's weights: those before attention, and those after it."""
     qkv = arch.hidden_size * (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_size
-    rest = arch.hidden_size * (arch.num_heads * arch.head_size + 3 * arch.mlp_size)
-    return flops / 1e9, flops / (2 * (arch.num_layers * qkv + (arch.num_layers - 1) * rest))
+    return qkv, arch.hidden_size * (arch.num_heads * arch.head_size + 3 * arch.mlp_size)
+
+
+def prefill_flops(arch: Architecture) -> int:
+    """Of a token's weight products. Its last layer can stop once the KV is written."""
+    qkv, rest = layer_weights(arch)
+    return 2 * (arch.num_layers * qkv + (arch.num_layers - 1) * rest)
+
+
+def find_model(name: str) -> Path:
+    patterns = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=patterns))
 
 
 def cpu_name() -> str:
@@ -132,7 +146,8 @@ def compare(model_dir: Path, rounds: int, max_batch_tokens: int) -> None:
             f"{rates[name]:.1f} ({rates[name] / rates[PEER]:.2f}x)" for rates in columns.values()
         )
         print(f"| {name} | {' | '.join(cells)} |")
-    gflops, limit = product_limit(runner.architecture)
+    gflops = product_gflops()
+    limit = gflops * 1e9 / prefill_flops(runner.architecture)
     print(
         f"\nAt {gflops:.0f} GFLOP/s, weight products alone limit prefill to "
         f"{limit:.0f} tokens a second ({limit / prefill[PEER]:.2f}x)."
@@ -147,14 +162,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.max_batch_tokens < 32:
         parser.error("--max-batch-tokens must be at least 32")
-    model_dir = Path(args.model)
-    if not model_dir.is_dir():
-        patterns = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
-        model_dir = Path(snapshot_download(args.model, allow_patterns=patterns))
     torch.set_num_threads(1)
     # Older releases of transformers know only this name.
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
-    compare(model_dir, args.rounds, args.max_batch_tokens)
+    compare(find_model(args.model), args.rounds, args.max_batch_tokens)
 
 
 if __name__ == "__main__":
