@@ -4,6 +4,7 @@ The packed CPU kernels are private to torch, so each is tried once on a small pr
 trusted, and `F.linear` stands in for one that is missing.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +17,11 @@ Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
 Pack = Callable[[Tensor, Tensor | None], Linear]  # from a weight and its bias
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+# oneDNN and torch keep half a megabyte for each shape of product, and every size of step is a new
+# shape. Their default of 1024 lets a replica creep up by 600 MB, though a miss costs under 1 ms.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 @dataclass(frozen=True, slots=True)
