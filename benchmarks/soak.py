@@ -1,0 +1,202 @@
+"""Disconnects, evictions and replica kills, with every text checked: python -m benchmarks.soak"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.server import Server, serve_run, wait_until
+
+ALPHABET = [chr(0x100 + token) for token in range(128)]  # A text spells out its tokens.
+SETTINGS = {
+    "replicas": 2,
+    "threads": 1,
+    "dtype": "float32",
+    "block_size": 1,  # The router's memories count blocks, so this fills them soonest.
+    "chunk_size": 64,
+    "kv_cache_tokens": 2048,
+    "ram_cache": "1MiB",
+    "disk_cache": "4MiB",
+    "log_requests": False,
+}
+CLIENTS, THINK_SECONDS, MAX_PROMPT = 4, 0.7, 900
+WARM_UP_BLOCKS = 550_000  # The router remembers up to 500,000 seen, and as many evicted.
+NEAR_TIE = 1e-3  # in logits, which spread over about 5
+FLAT_MIB = 12
+
+
+class TinyModel:
+    """Random weights in a folder, and transformers' opinion of an answer."""
+
+    def __init__(self, folder: Path) -> None:
+        config = AutoConfig.for_model(
+            "llama",
+            vocab_size=len(ALPHABET),
+            hidden_size=32,
+            intermediate_size=64,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            max_position_embeddings=1024,
+        )
+        torch.manual_seed(0)
+        self._model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+        for name, parameter in self._model.named_parameters():
+            parameter.normal_(float("norm" in name), 0.25)  # Flat attention would hide wrong KV.
+        self._model.save_pretrained(folder)
+        tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(ALPHABET)}, []))
+        tokenizer.decoder = decoders.Fuse()
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+    def shortfall(self, prompt: list[int], answer: list[int]) -> float:
+        """Return the most by which a token's logit was below the best, which is 0 when greedy."""
+        tokens = torch.tensor([prompt + answer[:-1]])
+        logits = self._model(tokens, use_cache=False, logits_to_keep=len(answer)).logits[0]
+        return float((logits.amax(1) - logits[range(len(answer)), answer]).max())
+
+
+class Traffic:
+    def __init__(self, server: Server, model: TinyModel) -> None:
+        self._server, self._model = server, model
+        self._lock = threading.Lock()
+        self.counts = Counter(dict.fromkeys(["answers", "disconnects", "near-ties", "kills"], 0))
+        self.failures: list[str] = []
+        self.new_blocks = 0
+        self.doomed: dict[str, psutil.Process] = {}  # Each is killed under its next stream.
+        self.is_over = threading.Event()
+
+    def chat(self, seed: int) -> None:
+        rng = random.Random(seed)
+        chats: list[list[int]] = [[] for _ in range(6)]
+        while not self.is_over.wait(rng.expovariate(1 / THINK_SECONDS)):
+            number = rng.randrange(len(chats))
+            turn = rng.choices(range(len(ALPHABET)), k=rng.choice([3, 40, 400, 600, 800]))
+            history = chats[number]
+            if len(history) + len(turn) > MAX_PROMPT:  # Start again, from a part of any chat.
+                history = rng.choice(chats)[: rng.randrange(MAX_PROMPT - len(turn))]
+            prompt, length = history + turn, rng.randint(1, 32)
+            leave_after = rng.randrange(length) if rng.random() < 0.2 else None
+            try:
+                answer = self._ask(prompt, length, leave_after)
+            except (httpx.HTTPError, ValueError) as error:
+                self.failures.append(f"a request failed: {error!r}")
+                continue
+            chats[number] = prompt + answer
+            shortfall = self._model.shortfall(prompt, answer) if answer else 0
+            if shortfall > NEAR_TIE or (leave_after is None and len(answer) != length):
+                self.failures.append(f"wrong text: {len(answer)}/{length} tokens, {shortfall=}")
+            with self._lock:
+                self.counts["answers" if leave_after is None else "disconnects"] += 1
+                self.counts["near-ties"] += 0 < shortfall <= NEAR_TIE
+                self.new_blocks += len(turn)
+
+    def _ask(self, prompt: list[int], length: int, leave_after: int | None) -> list[int]:
+        body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
+        answer: list[int] = []
+        url = "/v1/completions"
+        with self._server.http.stream("POST", url, json=body | {"stream": True}) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if not line.startswith("data: {"):
+                    continue
+                if "error" in (chunk := json.loads(line[6:])):
+                    raise ValueError(chunk["error"])
+                answer += map(ALPHABET.index, chunk["choices"][0]["text"])
+                if leave_after is not None and len(answer) >= leave_after:
+                    break
+                replica = reply.headers["x-warmslot-replica"]
+                if length - len(answer) > 16 and (victim := self.doomed.pop(replica, None)):
+                    victim.kill()
+                    self.counts["kills"] += 1
+        return answer
+
+
+def watch(server: Server, traffic: Traffic, seconds: float, kill_every: float) -> list[str]:
+    """Kill every replica but one in turn, and judge the memory of that one and of the ingress."""
+    spared = server.replicas()[0]
+    [ingress] = [process for process in server.processes() if process.name().endswith(":Ingress")]
+    watched = {"ingress": ingress, "replica": psutil.Process(spared["pid"])}
+    after_warm_up: dict[str, list[float]] = {name: [] for name in watched}
+    began, next_kill, next_report = time.monotonic(), kill_every / 2, 0
+    while (now := time.monotonic() - began) < seconds:
+        others = [replica for replica in server.replicas() if replica["id"] != spared["id"]]
+        if now > next_kill and others:
+            traffic.doomed[others[0]["id"]] = psutil.Process(others[0]["pid"])
+            next_kill = now + kill_every
+        sizes = {name: process.memory_info().rss / 2**20 for name, process in watched.items()}
+        if traffic.new_blocks > WARM_UP_BLOCKS:
+            for name, size in sizes.items():
+                after_warm_up[name].append(size)
+        if now >= next_report:
+            memory = ", ".join(f"{name} {size:.0f} MiB" for name, size in sizes.items())
+            print(f"{now:4.0f} s: {traffic.new_blocks:,} new blocks, {memory}", flush=True)
+            next_report += 30
+        time.sleep(2)
+    return [problem for item in after_warm_up.items() for problem in judge_memory(*item)]
+
+
+def judge_memory(name: str, sizes: list[float]) -> list[str]:
+    if len(sizes) < 120:
+        return [f"too short to judge the {name}'s memory: it needs four minutes after warm-up"]
+    # Peaks, since the router forgets half of what it knows at a time.
+    first, second = max(sizes[: len(sizes) // 2]), max(sizes[len(sizes) // 2 :])
+    print(f"{name}: peaks of {first:.1f} and {second:.1f} MiB in the two halves after warm-up")
+    return [f"the {name} grew by {second - first:.0f} MiB"] if second - first > FLAT_MIB else []
+
+
+def judge_rest(server: Server, traffic: Traffic) -> list[str]:
+    """Check that the server is whole and idle, and that the run reached what it is meant to."""
+    with suppress(AssertionError):
+        wait_until(lambda: len(server.replicas()) == 2, 120)
+        wait_until(lambda: not server.metric("kv_blocks", state="in_use"), 10)
+    in_use, num_replicas = server.metric("kv_blocks", state="in_use"), len(server.replicas())
+    seen = {**traffic.counts, "failovers": server.metric("failovers_total")}
+    for tier in "device", "ram", "disk":  # Killed replicas took their counts with them.
+        seen[f"tokens from {tier}"] = server.metric("prompt_tokens_total", source=tier)
+        seen[f"evictions from {tier}"] = server.metric("kv_evictions_total", tier=tier)
+    print(", ".join(f"{count:,.0f} {name}" for name, count in seen.items()))
+    print(f"{in_use:.0f} blocks in use on {num_replicas} replicas")
+    missing = [f"no {name}" for name, count in seen.items() if not count and name != "near-ties"]
+    return missing + ([] if (in_use, num_replicas) == (0, 2) else ["not whole and idle at the end"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--kill-every", type=float, default=120, metavar="SECONDS")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        model = TinyModel(Path(folder, "model"))
+        paths = {"model": Path(folder, "model"), "disk_cache_dir": Path(folder, "cache")}
+        with serve_run(None, **paths, **SETTINGS) as server, ThreadPoolExecutor(CLIENTS) as pool:
+            traffic = Traffic(server, model)
+            clients = [pool.submit(traffic.chat, seed) for seed in range(CLIENTS)]
+            try:
+                problems = watch(server, traffic, 60 * options.minutes, options.kill_every)
+            finally:
+                traffic.is_over.set()
+            for client in clients:
+                client.result()
+            problems += judge_rest(server, traffic)
+            if traffic.failures:
+                print(server.log, file=sys.stderr)
+    if problems := traffic.failures + problems:
+        sys.exit("\n".join(f"FAILED: {problem}" for problem in problems))
+    print("Passed: no failed request, no wrong text, no block in use, flat memory.")
+
+
+if __name__ == "__main__":
+    main()
