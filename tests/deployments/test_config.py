@@ -36,5 +36,7 @@ def test_an_empty_value_is_the_default_and_stray_spaces_are_dropped():
 
 
 def test_the_documented_settings_are_the_real_ones():
-    rows = re.findall(r"^\| ((?:`\w+`(?:, )?)+) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| ((?:`\w+`(?:, )?)+) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE
+    )
     assert set(re.findall(r"`(\w+)`", "".join(rows))) == set(LocalSettings.model_fields)
