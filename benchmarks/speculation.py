@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--each", type=int, default=3, help="questions of each category")
     parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--only", nargs="+", help="categories")
     arguments = parser.parse_args()
     categories = defaultdict(list, repeating_questions())
     for row in map(json.loads, arguments.questions.read_text().splitlines()):
@@ -80,13 +81,15 @@ def main() -> None:
     runner.allocate(NUM_BLOCKS, HASHER.block_size)
     decoders = Decoder(runner, False), Decoder(runner, True)
     print("| Category | Off | On | Ratio |\n|---|---|---|---|")
-    for category, questions in categories.items():
+    for category in arguments.only or categories:
         totals = [[0.0, 0.0], [0.0, 0.0]]
-        for question in questions[: arguments.each]:
+        for question in categories[category][: arguments.each]:
             messages = [{"role": "user", "content": question}]
             text = model.templater.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True
             )
+            if category == "quoting":  # Begin its answer, or so small a model will not quote.
+                text = str(text) + " ".join(question.partition("\n\n")[2].split()[:5])
             prompt = model.tokenizer.encode(str(text), add_special_tokens=False).ids
             request = Request(
                 "", prompt, HASHER.hash(prompt), arguments.tokens, stop_tokens=model.stop_tokens

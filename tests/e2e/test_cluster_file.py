@@ -15,6 +15,7 @@ SMALL = {
     "device": "cpu",
     "dtype": "float32",
     "replicas": 1,
+    "threads": 1,
     "kv_cache_tokens": 2048,
     "max_context": 1024,
     "ram_cache": "64MiB",

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks.server import cached_tokens, wait_until
-from tests.e2e.prompts import home, prompt
+from tests.e2e.prompts import home, prompt, text
 from tests.e2e.streams import read_stream
 
 
@@ -33,7 +33,11 @@ def test_streams_survive_a_killed_replica_whose_entries_are_then_gone(empty_serv
     assert [result[:2] for result in results] == undisturbed
     assert 0 < server.metric("failovers_total") <= sum(r[2] == home(warm) for r in results)
 
+    plan = server.http.post("/route", json={"prompt": prompt(99, 100)}).json()
+    assert home(warm) not in {replica["id"] for replica in plan["replicas"]}
     again = server.complete(prompt(99, 100))
-    assert (home(again) != home(warm), cached_tokens(again)) == (True, 0)
+    assert text(again) == text(warm)
+    if server.engine == "torch":  # A vLLM replica outlives its engine, and hands its chunks over.
+        assert cached_tokens(again) == 0
     wait_until(lambda: len({r["id"] for r in server.replicas()} - {home(warm)}) == 2, 240)
     wait_until(lambda: server.metric("kv_blocks", state="in_use") == 0)
