@@ -73,11 +73,8 @@ def _prepare(local: LocalSettings) -> Settings:
 def _serve(settings: Settings, host: str, port: int) -> None:
     print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
     os.environ.setdefault(proxy.VARIABLE, "deployments.proxy.middlewares")
-    with private_ray(
-        (settings.max_replicas or settings.replicas or 1) * settings.threads
-        if settings.threads
-        else None
-    ):
+    most_replicas = settings.max_replicas or settings.replicas or 1
+    with private_ray(settings.threads and most_replicas * settings.threads):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
