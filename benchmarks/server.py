@@ -107,7 +107,13 @@ def run_server(
 ) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
         process = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=cwd, env=os.environ | (env or {})
+            command,
+            stdout=log,
+            stderr=log,
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            # A shell's background job ignores SIGINT, and the server would inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         server = Server(process, port, Path(log.name))
         try:
