@@ -79,11 +79,17 @@ class Fleet:
         if not replicas:
             raise UnavailableError("No replica is ready.")
         if request.is_new:
-            avoid |= {name for name, r in replicas.items() if r.num_waiting >= self._max_queued}
+            avoid |= self._full()
         if replicas.keys() <= avoid:
             raise OverloadedError("Every replica's queue is full.")
         prompt = Prompt(request.id, request.hashes, len(request.prompt), request.follows, avoid)
         return self.router.decide(prompt, time.monotonic())
+
+    def is_full(self) -> bool:
+        return 0 < len(self._full()) == len(self.router.replicas)
+
+    def _full(self) -> set[str]:
+        return {r.id for r in self.router.replicas.values() if r.num_waiting >= self._max_queued}
 
     def ready(self) -> frozenset[str]:
         return frozenset(self.router.replicas)

@@ -56,7 +56,9 @@ class Ingress:
         if settings.record_trace:
             path = Path(settings.record_trace, f"{ingress_id}.jsonl").expanduser()
             self._recorder = Recorder(engine, path, settings.hasher, settings.trace_key)
-        self._app = create_app(self._recorder or engine, model, metrics, self._deadlines)
+        self._app = create_app(
+            self._recorder or engine, model, metrics, self._deadlines, fleet.is_full
+        )
         self._app.include_router(admin_routes(fleet, model, self._siblings))
         protect(self._app, keys, self._deadlines)
         if isinstance(settings, LocalSettings) and settings.ingresses == 1:

@@ -22,7 +22,11 @@ from deployments.engine.interface import Engine
 
 
 def create_app(
-    engine: Engine, model: ServedModel, observer: Observer, deadlines: Deadlines | None = None
+    engine: Engine,
+    model: ServedModel,
+    observer: Observer,
+    deadlines: Deadlines | None = None,
+    is_full: Callable[[], bool] = lambda: False,
 ) -> FastAPI:
     deadlines = deadlines or Deadlines()
     app = FastAPI(title="warmslot", redoc_url=None)
@@ -40,14 +44,14 @@ def create_app(
     )
     async def chat() -> Response:
         """Answer messages, through the model's chat template."""
-        return Exchange(CHAT, engine, model, observer, deadlines)
+        return Exchange(CHAT, engine, model, observer, deadlines, is_full)
 
     @app.post(
         "/v1/completions", **takes(CompletionBody, reply=description.Completion, streams=True)
     )
     async def completions() -> Response:
         """Continue one prompt or several."""
-        return Exchange(COMPLETIONS, engine, model, observer, deadlines)
+        return Exchange(COMPLETIONS, engine, model, observer, deadlines, is_full)
 
     @app.post(
         "/tokenize", **takes(TokenizePromptBody, TokenizeChatBody, reply=description.Tokenized)

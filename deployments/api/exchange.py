@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -19,7 +20,7 @@ from deployments.api.errors import ApiError, explain
 from deployments.api.observer import Observer
 from deployments.api.replies import DONE, event
 from deployments.api.served_model import ServedModel
-from deployments.engine.interface import Engine
+from deployments.engine.interface import Engine, OverloadedError
 
 CLIENT_LEFT = 499
 
@@ -44,6 +45,7 @@ class Exchange(Response):
         model: ServedModel,
         observer: Observer,
         deadlines: Deadlines,
+        is_full: Callable[[], bool],
     ) -> None:
         super().__init__()
         self._endpoint = endpoint
@@ -51,6 +53,7 @@ class Exchange(Response):
         self._model = model
         self._observer = observer
         self._deadlines = deadlines
+        self._is_full = is_full
         self._id = uuid.uuid4().hex
         self._arrival = perf_counter()
         self._reply_headers = {"x-request-id": self._id}
@@ -63,7 +66,10 @@ class Exchange(Response):
             del self._reply_headers["x-request-id"]
         try:
             async with self._deadlines.limit():
-                await self._answer_while_connected(await read_json(scope, receive), receive)
+                raw = await read_json(scope, receive)
+                if self._is_full():  # Tokenising what will be refused takes CPU from the engines.
+                    raise OverloadedError("Every replica's queue is full.")
+                await self._answer_while_connected(raw, receive)
         except ClientDisconnect:
             pass
         except Exception as error:

@@ -4,8 +4,10 @@ import asyncio
 import json
 from contextlib import aclosing
 
+import httpx
 import pytest
 
+from deployments.api.app import create_app
 from deployments.api.body import MAX_BODY_BYTES
 from deployments.engine.interface import OverloadedError
 from deployments.proxy import Bounded
@@ -111,3 +113,10 @@ async def test_the_proxy_stops_reading_at_the_limit_and_drops_a_stalled_client(i
 
     await asyncio.wait_for(Bounded(proxy, 0.3)({}, upload if is_uploading else never, never), 20)
     assert heard == ["http.request"] * 3 * is_uploading + ["http.disconnect"]
+
+
+async def test_a_full_server_refuses_before_it_parses_or_tokenises(engine, model, observer):
+    transport = httpx.ASGITransport(create_app(engine, model, observer, is_full=lambda: True))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+        response = await http.post(COMPLETIONS, content=b"not even JSON", headers=JSON)
+    assert (response.status_code, observer.outcomes) == (429, [("completions", 429)])
