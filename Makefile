@@ -4,7 +4,7 @@ TEST_MODEL_FILES := --include '*.json' --include '*.txt' --include '*.safetensor
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 VLLM_PINS := tests/vllm_cpu/requirements.txt
-KERNELS := setup.py $(wildcard deployments/engine/torch_engine/native/c/*)
+KERNELS := setup.py $(wildcard deployments/engines/torch_engine/native/c/*)
 
 .PHONY: run install test lint install-vllm test-vllm dashboard
 

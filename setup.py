@@ -7,7 +7,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-PACKAGE = "deployments.engine.torch_engine.native"
+PACKAGE = "deployments.engines.torch_engine.native"
 SOURCES = Path(*PACKAGE.split("."), "c")
 COMMON = (
     "-std=gnu11 -O3 -g0 -fno-wrapv -fno-strict-aliasing -ffp-contract=fast -fvisibility=hidden "

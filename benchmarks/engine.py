@@ -20,12 +20,12 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from cache.hashing import BlockHasher
-from deployments.engine.interface import EngineError, Request
-from deployments.engine.scheduler import Limits, Scheduler
-from deployments.engine.state import CacheOptions, ReplicaState
-from deployments.engine.torch_engine.architecture import Architecture
-from deployments.engine.torch_engine.linear import choose_kernel
-from deployments.engine.torch_engine.runner import ModelRunner
+from deployments.engines.scheduling.scheduler import Limits, Scheduler
+from deployments.engines.state import CacheOptions, ReplicaState
+from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.engines.torch_engine.model.linear import choose_kernel
+from deployments.engines.torch_engine.runner import ModelRunner
+from deployments.protocol import EngineError, Request
 
 PREFILL_TOKENS = 512
 DECODE_CONTEXT = 128

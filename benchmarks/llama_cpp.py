@@ -20,9 +20,9 @@ import torch
 
 from benchmarks import engine
 from benchmarks.engine import BLOCK_SIZE, DECODE_CONTEXT, DECODE_STEPS, NUM_BLOCKS, PREFILL_TOKENS
-from deployments.engine.interface import Request
-from deployments.engine.step import Span, Step
-from deployments.engine.torch_engine.runner import ModelRunner
+from deployments.engines.scheduling.step import Span, Step
+from deployments.engines.torch_engine.runner import ModelRunner
+from deployments.protocol import Request
 
 BATCH, LONG_CONTEXT = 8, 1536
 MAX_BATCH_TOKENS = 256  # the engine's default on a CPU

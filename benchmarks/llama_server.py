@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.server import MODEL, Server, free_port, run_server, serve_run
-from deployments.machine import count_cores
 from deployments.replay.bench import Json, Workload, replay
 from deployments.replay.readers import read_dialogues
+from deployments.startup.machine import count_cores
 
 SLOT_TOKENS = 8192  # The model's whole context.
 WARM_UP = [{"messages": [{"role": "user", "content": word}]} for word in ("alpha", "bravo")]

@@ -15,15 +15,15 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.api.app import create_app
+from deployments.api.routes import create_app
 from deployments.api.served_model import ServedModel
 from deployments.app import resolve
 from deployments.config import LocalSettings, Settings, parse_settings
-from deployments.engine.interface import Delta, Request
-from deployments.metrics.ingress import IngressMetrics
-from deployments.model_files import fetch_model
-from deployments.private_ray import private_ray
-from deployments.replica import Replica
+from deployments.ingress.metrics import IngressMetrics
+from deployments.protocol import Delta, Request
+from deployments.replica.deployment import Replica
+from deployments.startup.model_files import fetch_model
+from deployments.startup.private_ray import private_ray
 from router.messages import Proposal
 
 READY = "Every replica is ready."

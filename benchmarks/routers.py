@@ -23,10 +23,10 @@ from benchmarks.server import (
 )
 from deployments.replay.bench import Json, Outcome, Workload, replay
 from deployments.replay.readers import read_dialogues, read_trace
-from deployments.replay.setup import Setup
-from deployments.replay.simulator import simulate
-from deployments.replay.summary import summarise
-from deployments.replay.table import print_rows
+from deployments.replay.report.summary import summarise
+from deployments.replay.report.table import print_rows
+from deployments.replay.simulation.scenario import Setup
+from deployments.replay.simulation.simulator import simulate
 from deployments.replay.trace import Trace
 
 REPLICAS = 2

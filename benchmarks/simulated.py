@@ -7,9 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from deployments.replay.readers import read_trace
-from deployments.replay.setup import PEERS, POLICIES, Setup
-from deployments.replay.simulator import PARTS, simulate
-from deployments.replay.summary import summarise
+from deployments.replay.report.summary import summarise
+from deployments.replay.simulation.scenario import PEERS, POLICIES, Setup
+from deployments.replay.simulation.simulator import PARTS, simulate
 from deployments.replay.trace import Trace
 
 TRACES = {

@@ -14,11 +14,11 @@ from benchmarks.server import MODEL
 from cache.hashing import BlockHasher
 from deployments.api.served_model import ServedModel
 from deployments.config import Settings
-from deployments.engine.interface import Request
-from deployments.engine.scheduler import Limits, Scheduler
-from deployments.engine.state import CacheOptions, ReplicaState
-from deployments.engine.torch_engine.runner import ModelRunner
-from deployments.model_files import fetch_model
+from deployments.engines.scheduling.scheduler import Limits, Scheduler
+from deployments.engines.state import CacheOptions, ReplicaState
+from deployments.engines.torch_engine.runner import ModelRunner
+from deployments.protocol import Request
+from deployments.startup.model_files import fetch_model
 
 HASHER = BlockHasher(16)
 NUM_BLOCKS = 1024

@@ -9,11 +9,11 @@ from ray.serve import Application
 
 from deployments.api.served_model import ServedModel
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
-from deployments.engines import check_engine, choose_engine
-from deployments.ingress import Ingress
-from deployments.model_files import fetch_model
-from deployments.peers import HANDOVER_SECONDS
-from deployments.replica import Replica
+from deployments.engines.loading import check_engine, choose_engine
+from deployments.ingress.deployment import Ingress
+from deployments.replica.deployment import Replica
+from deployments.replica.kv_exchange import HANDOVER_SECONDS
+from deployments.startup.model_files import fetch_model
 
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
@@ -70,7 +70,7 @@ def _scaling(settings: Settings) -> dict[str, Any]:
             "min_replicas": settings.replicas,
             "max_replicas": settings.max_replicas,
             "target_ongoing_requests": target,
-            "policy": {"policy_function": "deployments.autoscaling:replicas_for_load"},
+            "policy": {"policy_function": "deployments.startup.autoscaling:replicas_for_load"},
             "upscale_delay_s": settings.scale_up_delay_s,
             "downscale_delay_s": settings.scale_down_delay_s,
             "look_back_period_s": 2 * window,

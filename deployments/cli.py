@@ -14,10 +14,10 @@ from rich.progress import Progress
 
 from deployments.replay.bench import bench_command
 from deployments.replay.readers import DEFAULT_MODEL, TraceError, read_trace
-from deployments.replay.setup import POLICIES, Setup
-from deployments.replay.simulator import PARTS, simulate
-from deployments.replay.sweep import Run, brief_rows, describe_shared
-from deployments.replay.table import print_rows
+from deployments.replay.report.sweep import Run, brief_rows, describe_shared
+from deployments.replay.report.table import print_rows
+from deployments.replay.simulation.scenario import POLICIES, Setup
+from deployments.replay.simulation.simulator import PARTS, simulate
 from deployments.replay.trace import Trace
 
 _NUMBER = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)([kmg]?)")
@@ -197,7 +197,7 @@ def _run_all(trace: Trace, setups: Sequence[Setup]) -> Iterator[Run]:
 
 
 def _write_report(file: Path, trace_name: str, runs: Sequence[Run]) -> None:
-    from deployments.replay.report import render_report  # matplotlib is slow to import.
+    from deployments.replay.report.page import render_report  # matplotlib is slow to import.
 
     try:
         file.write_text(render_report(trace_name, runs), encoding="utf-8", errors="replace")

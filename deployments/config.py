@@ -22,7 +22,7 @@ from pydantic_core import ErrorDetails
 
 from cache.hashing import BlockHasher, HashName
 from cache.tiers.store import TierLimits
-from deployments.engine.state import CacheOptions
+from deployments.engines.state import CacheOptions
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]

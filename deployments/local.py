@@ -18,12 +18,12 @@ from ray.serve.handle import DeploymentHandle
 from deployments import proxy
 from deployments.app import bind, count_gpus, resolve
 from deployments.config import API_KEY, LocalSettings, Settings, StartupError, parse_settings
-from deployments.engine.torch_engine.weights import weight_files
-from deployments.guard import NO_KEY_WARNING, is_loopback
-from deployments.keys import Keys
-from deployments.listener import bind_port
-from deployments.model_files import fetch_model
-from deployments.private_ray import private_ray
+from deployments.engines.torch_engine.model.weights import weight_files
+from deployments.ingress.auth import NO_KEY_WARNING, is_loopback
+from deployments.ingress.keys import Keys
+from deployments.ingress.listener import bind_port
+from deployments.startup.model_files import fetch_model
+from deployments.startup.private_ray import private_ray
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

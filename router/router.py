@@ -9,7 +9,7 @@ from router.leasing import LeaseLearner, Use, kind_of
 from router.messages import Proposal
 from router.misses import Belief, Evictions
 from router.policy import Policy, Prompt, Situation
-from router.similarity import SlotChoice, SlotChooser
+from router.slot_choice import SlotChoice, SlotChooser
 
 _CROWD = 16  # conversations under one prefix, from which it is a system prompt and no document
 

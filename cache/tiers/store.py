@@ -16,10 +16,10 @@ from cache.chunks import Chunk
 from cache.events import EventLog, Source, Tier
 from cache.eviction import Leases
 from cache.hashing import BlockHash
+from cache.tiers.chunk_table import Ledger
 from cache.tiers.disk import DiskTier
 from cache.tiers.frames import Arena, FramePool
 from cache.tiers.interface import ChunkSpec, TierObserver
-from cache.tiers.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 

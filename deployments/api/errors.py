@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from starlette.responses import Response
 
-from deployments.engine.interface import (
+from deployments.protocol import (
     EngineError,
     InvalidRequestError,
     OverloadedError,

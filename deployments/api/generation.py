@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from deployments.api.observer import Observer
+from deployments.api.openai.writers import Writer
 from deployments.api.text import Answer
-from deployments.api.writers import Writer
-from deployments.engine.interface import Engine, EngineError, Request, Start
+from deployments.protocol import Engine, EngineError, Request, Start
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from cache.hashing import BlockHasher
 from deployments.api.chat.planner import ChatPlanner
 from deployments.api.errors import ApiError
-from deployments.api.logprobs import LogprobFormat, Spellings
-from deployments.api.schemas import SamplingDefaults
+from deployments.api.openai.logprobs import LogprobFormat, Spellings
+from deployments.api.openai.schemas import SamplingDefaults
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from deployments.api.logprobs import Score
-from deployments.engine.interface import Delta, FinishReason
+from deployments.api.openai.logprobs import Score
+from deployments.protocol import Delta, FinishReason
 
 
 class Detokenizer:

@@ -5,8 +5,8 @@ import logging
 from cache.tiers.interface import ChunkSpec, TierObserver
 from cache.tiers.store import ChunkStore
 from deployments.config import Settings
-from deployments.engine.state import ReplicaState
-from deployments.machine import count_cores, free_memory
+from deployments.engines.state import ReplicaState
+from deployments.startup.machine import count_cores, free_memory
 
 logger = logging.getLogger(__name__)
 

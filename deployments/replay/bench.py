@@ -18,8 +18,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from deployments.replay.readers import read_dialogues
-from deployments.replay.summary import Sample, summarise
-from deployments.replay.table import print_rows
+from deployments.replay.report.summary import Sample, summarise
+from deployments.replay.report.table import print_rows
 
 Json = dict[str, Any]
 _OUTPUT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")

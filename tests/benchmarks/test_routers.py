@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from benchmarks.ray_prefix_app import ROUTER, Text
 from benchmarks.routers import WARM_UPS, read_recording
-from deployments.engine.interface import Request
+from deployments.protocol import Request
 
 
 def test_rays_router_matches_on_the_text_and_not_on_the_token_ids():

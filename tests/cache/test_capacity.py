@@ -6,8 +6,8 @@ from itertools import takewhile
 import pytest
 
 from cache.capacity import SCALES, CapacityModel
-from tests.deployments.engine.toy import ToyReplica, letters
 from tests.resources import public_data
+from tests.toy import ToyReplica, letters
 
 
 def lru_hit_tokens(requests, num_blocks):

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from deployments.cli import app
-from deployments.replay.setup import POLICIES, Setup
-from deployments.replay.simulator import PARTS
+from deployments.replay.simulation.scenario import POLICIES, Setup
+from deployments.replay.simulation.simulator import PARTS
 from tests.resources import ROOT
 
 

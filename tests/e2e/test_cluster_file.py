@@ -5,7 +5,7 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.server import SERVE, cached_tokens, free_port, run_server, wait_until
-from deployments.private_ray import ENVIRONMENT
+from deployments.startup.private_ray import ENVIRONMENT
 from tests.resources import MODEL, ROOT
 
 pytestmark = pytest.mark.vllm

@@ -4,7 +4,7 @@ from cache.chunks import ChunkPlanner
 from router.policy import Prompt
 from router.pricing import Warmslot
 from router.router import Router
-from tests.deployments.engine.toy import ToyReplica, make_request
+from tests.toy import ToyReplica, make_request
 
 
 class ToyCluster:

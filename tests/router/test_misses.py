@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.misses import Evictions
-from tests.deployments.engine.toy import letters
 from tests.router.cluster import ToyCluster
+from tests.toy import letters
 
 PROMPT = [*letters("ABCD"), 1, 2, 3]
 

@@ -1,8 +1,8 @@
 from collections import Counter
 
 from cache.events import Removed
-from tests.deployments.engine.toy import letters
 from tests.router.cluster import ToyCluster
+from tests.toy import letters
 
 SYSTEM = letters("S" * 80)
 

@@ -5,8 +5,8 @@ import pytest
 from cache.chunks import Peer
 from cache.rates import Rates
 from router.policy import Prompt
-from tests.deployments.engine.toy import letters
 from tests.router.cluster import ToyCluster
+from tests.toy import letters
 
 CHAT = letters("ABCD", 256)
 

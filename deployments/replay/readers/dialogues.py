@@ -6,14 +6,14 @@ from typing import Any
 from pydantic import Field
 
 from cache.hashing import BlockHasher
-from deployments.api.conversation import Conversation, Message
+from deployments.api.chat.conversation import Conversation, Message
 from deployments.api.errors import ApiError
-from deployments.api.requests import plan_chat
+from deployments.api.prompts import plan_chat
 from deployments.api.served_model import ServedModel
 from deployments.config import Settings, StartupError, parse_settings
-from deployments.model_files import fetch_model
 from deployments.replay.readers.rows import Record, Row, TraceError, respell
 from deployments.replay.trace import Trace, TraceRequest
+from deployments.startup.model_files import fetch_model
 
 # Dialogues have no times, so they get this schedule.
 DIALOGUE_GAP_S = 1

@@ -9,7 +9,7 @@ import pytest
 from cache.tiers import disk
 from cache.tiers.chunk_file import HEADER_BYTES, DamagedChunkError, read_chunk, write_chunk
 from router.index import ReplicaIndex
-from tests.deployments.engine.toy import ToyReplica, letters
+from tests.toy import ToyReplica, letters
 
 FILE_BYTES = HEADER_BYTES + 64
 

@@ -3,8 +3,8 @@ import multiprocessing
 import pytest
 
 from cache.chunks import Peer
-from cache.tiers.remote import Host, Remote
-from tests.deployments.engine.toy import ToyReplica, expected_output, letters
+from deployments.engines.vllm_engine.connector.remote import Host, Remote
+from tests.toy import ToyReplica, expected_output, letters
 
 
 def offloaded(*words, **options):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from cache import chunks
 from cache.events import Stored
-from tests.deployments.engine.toy import ToyReplica, expected_output, letters
+from tests.toy import ToyReplica, expected_output, letters
 
 
 def saved_keys(replica):

@@ -5,7 +5,7 @@ import json
 import math
 from dataclasses import replace
 
-from deployments.engine.interface import Delta, Logprob, Start
+from deployments.protocol import Delta, Logprob, Start
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

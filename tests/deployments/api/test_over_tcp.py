@@ -9,7 +9,7 @@ import pytest
 import uvicorn
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from deployments.engine.interface import EngineError
+from deployments.protocol import EngineError
 from tests.deployments.api.scripted import CALL, CHAT, HELLO, WEATHER
 
 

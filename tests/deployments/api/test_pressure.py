@@ -7,9 +7,9 @@ from contextlib import aclosing
 import httpx
 import pytest
 
-from deployments.api.app import create_app
 from deployments.api.body import MAX_BODY_BYTES
-from deployments.engine.interface import OverloadedError
+from deployments.api.routes import create_app
+from deployments.protocol import OverloadedError
 from deployments.proxy import Bounded
 from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, choices_of, chunks_of
 

@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 
 from cache.hashing import BlockHasher
-from deployments.api.endpoints import engine_request
 from deployments.api.errors import ApiError
+from deployments.api.openai.endpoints import engine_request
 from deployments.api.served_model import ServedModel
-from deployments.engine.interface import Sampling
+from deployments.protocol import Sampling
 from tests.deployments.api.scripted import HELLO
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's chat and completions routes: their bodies, replies and description."""

@@ -1,0 +1,105 @@
+"""What differs between the chat and the completions route."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from deployments.api.generation import Choice
+from deployments.api.observer import Route
+from deployments.api.openai.replies import Reply
+from deployments.api.openai.schemas import ChatBody, CompletionBody, GenerationBody, Prompt
+from deployments.api.openai.writers import ChatWriter, CompletionWriter, Echo
+from deployments.api.prompts import chat_request, completion_requests, for_choice, plan_chat
+from deployments.api.served_model import ServedModel
+from deployments.api.text import Answer, Detokenizer, StopScanner
+from deployments.api.validation import load_object
+from deployments.protocol import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that passed every check, and the means to answer it."""
+
+    prompts: list[list[Choice]]  # the choices of each prompt
+    reply: Reply
+    stream: bool
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    route: Route
+    build_job: Callable[[dict[str, Any], ServedModel, str], Job]
+
+    def prepare(self, raw: bytes, model: ServedModel, request_id: str) -> Job:
+        """Parse, template, tokenise and hash, or raise `ApiError`. Too slow for the event loop."""
+        return self.build_job(load_object(raw), model, request_id)
+
+
+def engine_request(raw: bytes, model: ServedModel, request_id: str) -> Request:
+    """Return the first request that a body of either kind would run. As slow as `prepare`."""
+    data = load_object(raw)
+    build_job = _completion_job if data.get("messages") is None else _chat_job
+    return build_job(data, model, request_id).prompts[0][0].request
+
+
+def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
+    body = ChatBody.parse(data)
+    model.check_name(body.model)
+    plan = plan_chat(body, model, body.constraint())
+    request = chat_request(body, plan, model, request_id)
+    reply = Reply.for_chat(request_id, model.name, body.stream_options.include_usage)
+    hidden = (model.special_tokens - plan.visible_tokens) | request.stop_tokens
+    logprobs = model.logprob_format(request.logprobs)
+    choices = [
+        Choice(
+            for_choice(request, index, body.n),
+            _answer(body, Detokenizer(model.tokenizer, hidden, mid_text=False)),
+            ChatWriter(reply, index, logprobs, plan.parser(), legacy=bool(body.functions)),
+        )
+        for index in range(body.n)
+    ]
+    return Job([choices], reply, body.stream)
+
+
+def _completion_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
+    body = CompletionBody.parse(data)
+    model.check_name(body.model)
+    requests = completion_requests(body, model, request_id)
+    reply = Reply.for_completion(request_id, model.name, body.stream_options.include_usage)
+    hidden = model.special_tokens | requests[0].stop_tokens
+    logprobs = model.logprob_format(body.logprobs)
+    prompts = []
+    for at, request in enumerate(requests):
+        echo = _echo(body.prompt[at], request, body, model) if body.echo else None
+        choices = [
+            Choice(
+                for_choice(request, index, body.n),
+                _answer(body, Detokenizer(model.tokenizer, hidden, mid_text=True)),
+                CompletionWriter(reply, index, logprobs, echo),
+            )
+            for index in range(at * body.n, (at + 1) * body.n)
+        ]
+        prompts.append(choices)
+    return Job(prompts, reply, body.stream)
+
+
+def _answer(body: GenerationBody, detokenizer: Detokenizer) -> Answer:
+    scanner = StopScanner(body.stop)
+    return Answer(detokenizer, scanner, body.min_tokens, discard=body.token_limit == 0)
+
+
+def _echo(given: Prompt, request: Request, body: CompletionBody, model: ServedModel) -> Echo:
+    if isinstance(given, str):
+        [encoding] = model.tokenizer.encode_batch(
+            [given], add_special_tokens=body.add_special_tokens
+        )
+        return Echo(given, request.prompt, [start for start, _ in encoding.offsets])
+    detokenizer, text, offsets = Detokenizer(model.tokenizer, (), mid_text=False), "", []
+    for token in given:
+        offsets.append(len(text))
+        text += detokenizer.push(token)
+    return Echo(text + detokenizer.flush(), given, offsets)
+
+
+CHAT = Endpoint("chat", _chat_job)
+COMPLETIONS = Endpoint("completions", _completion_job)

@@ -1,0 +1,206 @@
+"""Request bodies, and every check that needs no model."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from deployments.api.chat.conversation import Conversation
+from deployments.api.validation import (
+    FieldError,
+    JsonObject,
+    Schema,
+    Text,
+    Unsupported,
+    check_unicode,
+)
+
+# Stop strings are searched for on the event loop, which all streams share.
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 100
+MAX_N = 128
+MAX_CHOICES = 1024  # over all the prompts of a request
+MAX_BIASES = 1024
+MAX_LOGPROBS = 20
+MAX_SALT_LENGTH = 256
+
+Prompt = str | list[int]
+
+
+def _read_prompts(given: object) -> list[Prompt]:
+    if not (isinstance(given, list) and given and isinstance(given[0], str | list)):
+        return [_check_prompt(given)]
+    if len(given) > MAX_CHOICES:
+        raise ValueError(f"A batch holds at most {MAX_CHOICES} prompts, not {len(given)}")
+    return [_check_prompt(prompt) for prompt in given]
+
+
+def _check_prompt(prompt: object) -> Prompt:
+    if not isinstance(prompt, str | list):
+        raise ValueError("A prompt should be a string or a list of token ids")
+    if not prompt:
+        raise ValueError("The prompt is empty")
+    if isinstance(prompt, str):
+        return check_unicode(prompt)
+    if set(map(type, prompt)) != {int}:
+        raise ValueError("Token ids should be integers")
+    return prompt
+
+
+def _read_biases(given: object) -> dict[int, float]:
+    if not isinstance(given, dict) or len(given) > MAX_BIASES:
+        raise ValueError(f"Input should be a JSON object of at most {MAX_BIASES} entries")
+    for token, bias in given.items():
+        if not (token.isascii() and token.isdigit() and len(token) <= 10):
+            raise ValueError(f"The key {token[:40]!r} is not a token id")
+        if type(bias) not in (int, float) or not -100 <= bias <= 100:
+            raise ValueError(f"The bias of token {token} should be a number from -100 to 100")
+    return {int(token): float(bias) for token, bias in given.items()}
+
+
+def _list_single_stop(stop: object) -> object:
+    return [stop] if isinstance(stop, str) else stop
+
+
+StopString = Annotated[Text, Field(max_length=MAX_STOP_LENGTH)]
+StopList = Annotated[list[StopString], Field(max_length=MAX_STOPS, fail_fast=True)]
+Stops = Annotated[
+    StopList, BeforeValidator(_list_single_stop, json_schema_input_type=StopString | StopList)
+]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[
+    dict[int, float], PlainValidator(_read_biases, json_schema_input_type=dict[str, Bias])
+]
+Prompts = Annotated[
+    list[Prompt], PlainValidator(_read_prompts, json_schema_input_type=Prompt | list[Prompt])
+]
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+
+
+class NamedSchema(Schema):
+    name: Text = "response"
+    description: Text | None = None
+    definition: JsonObject = Field({}, alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise FieldError("json_schema", "Field required")
+        return self
+
+
+class SamplingDefaults(Schema):
+    """The fields whose defaults come from the model's generation_config.json."""
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    # Logits are divided and multiplied by it, and must stay finite.
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+class GenerationBody(SamplingDefaults):
+    """The fields that chat and completions share."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = Field(None, ge=0, lt=2**63)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**63)
+    min_tokens: int = Field(0, ge=0, lt=2**63)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: Biases = Field({})
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: Stops = Field([])
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS, fail_fast=True)
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    cache_salt: Text = Field("", max_length=MAX_SALT_LENGTH)
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    unsupported: ClassVar[Unsupported] = {
+        "best_of": (1,),
+        # vLLM's extensions, which tools written for it send.
+        "bad_words": ([],),
+        "allowed_token_ids": (),
+        "prompt_logprobs": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "include_stop_str_in_output": (False,),
+        "skip_special_tokens": (True,),
+        "structured_outputs": ({},),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+    }
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def constraint(self) -> dict[str, object] | None:
+        """Return `response_format`, if it constrains the answer."""
+        given = self.response_format
+        return given.plain() if given and given.type != "text" else None
+
+
+class ChatBody(GenerationBody, Conversation):
+    """A conversation to answer. Null is the same as leaving a field out."""
+
+    max_tokens: int | None = Field(None, ge=1, lt=2**63)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    unsupported: ClassVar[Unsupported] = {
+        **GenerationBody.unsupported,
+        **Conversation.unsupported,
+        "echo": (False,),
+        "modalities": (["text"],),
+        "audio": (),
+        "web_search_options": (),
+        "reasoning_effort": (),
+        "add_special_tokens": (False,),
+    }
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "This needs logprobs to be true")
+        return self
+
+
+class CompletionBody(GenerationBody):
+    """One prompt or several to continue. Null is the same as leaving a field out."""
+
+    prompt: Prompts
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
+        "top_logprobs": (0,),
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "tools": ([],),
+    }
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.n * len(self.prompt) > MAX_CHOICES:
+            raise FieldError("n", f"n times the number of prompts should be at most {MAX_CHOICES}")
+        if self.token_limit == 0 and not self.echo:
+            raise FieldError("max_tokens", "Input should be at least 1, unless echo is true")
+        return self

@@ -1,1 +1,0 @@
-"""Engines take and yield token ids."""

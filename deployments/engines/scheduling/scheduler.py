@@ -1,0 +1,268 @@
+"""Decides what each step computes: one token budget, admission and preemption. No tensors."""
+
+from bisect import insort
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+from cache.hashing import count_held, count_shared
+from cache.pool import BlockPool
+from cache.tiers.copying import Copied
+from deployments.engines.scheduling.sequence import Sequence
+from deployments.engines.scheduling.speculation.speculator import Speculator
+from deployments.engines.scheduling.speculation.trees import MoveRows
+from deployments.engines.scheduling.step import Result, Span, Step
+from deployments.engines.scheduling.transfers import Restoring, Transfers
+from deployments.engines.state import ReplicaState, due
+from deployments.protocol import Delta, EngineError, Request, Start
+from router.messages import Load
+from router.misses import Findings
+
+_rank = attrgetter("rank")
+_REESTIMATED = 16  # Further back in the queue, the first estimate of a request's work will do.
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_running: int
+    max_batch_tokens: int
+    static_batching: bool = False
+    short_first: bool = True
+    speculation: bool = False
+
+
+class Scheduler:
+    def __init__(
+        self, num_blocks: int, state: ReplicaState, limits: Limits, move: MoveRows | None = None
+    ) -> None:
+        """Speculation needs `move`, which copies rows of the KV."""
+        self.pool = BlockPool(num_blocks, state.log, state.leases)
+        self.transfers = Transfers(self.pool, state)
+        self.waiting: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []
+        self.num_preemptions = 0
+        self._state = state
+        self._block_size = state.hasher.block_size
+        self._limits = limits
+        self._sequences: dict[str, Sequence] = {}
+        self._arrivals = count()
+        self._speculator = None
+        if limits.speculation and move:
+            self._speculator = Speculator(self._sequences, self.pool, state, move)
+
+    def add(self, request: Request, now: float) -> None:
+        """Queue a request, unless it could never finish and would block the queue."""
+        needed = len(request.prompt) + request.max_tokens - 1  # The last token gets no KV.
+        capacity = self.pool.num_blocks * self._block_size
+        if not request.prompt or needed > capacity:
+            raise EngineError(f"a request needs a prompt, and room in a cache of {capacity} tokens")
+        if request.id in self._sequences:
+            raise EngineError(f"request {request.id} is already here")
+        place = due(request, now)
+        if self._limits.short_first:
+            num_on_device = count_held(request.hashes, self.pool.by_hash)
+            place += self._state.lateness(request, num_on_device, now)
+        tokens, hashes = [*request.prompt, *request.output], list(request.hashes)
+        if request.output:
+            self._state.hasher.extend(hashes, tokens, request.salt)
+        sequence = Sequence(request, (place, next(self._arrivals)), tokens, hashes)
+        self._sequences[request.id] = sequence
+        insort(self.waiting, sequence, key=_rank)
+
+    def remove(self, request_id: str, now: float) -> None:
+        """End a request. Safe while a step runs, because only `plan` hands blocks out again."""
+        if sequence := self._sequences.pop(request_id, None):
+            (self.running if sequence.blocks else self.waiting).remove(sequence)
+            if self._speculator:
+                self._speculator.forget(sequence)
+            self._release(sequence, now)
+
+    def plan(self, now: float) -> Step:
+        step, budget = Step(), self._limits.max_batch_tokens
+        if not self._grow(now):
+            return step
+        static = self._limits.static_batching
+        admitting = not (static and self.running)
+        # One-token spans go first, so that a long prefill never stalls a stream.
+        single = [sequence for sequence in self.running if sequence.num_pending == 1]
+        longer = [sequence for sequence in self.running if sequence.num_pending > 1]
+        next_up = self.waiting[: self._limits.max_running]
+        for sequence in single + sorted(longer + next_up, key=_rank):
+            if not budget and not (static and admitting):
+                break
+            if not sequence.blocks:
+                if not (admitting or (static and sequence.awaited_sibling)):
+                    continue
+                if self._count_coming(sequence, self._prefilling()):
+                    sequence.awaited_sibling = True  # It still belongs to this static batch.
+                    continue
+                admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
+            if sequence.blocks and budget and not sequence.num_restoring:
+                step.spans.append(self._span(sequence, budget))
+                budget -= len(step.spans[-1].tokens)
+        if self._speculator:
+            self._speculator.extend(step, budget, now)
+        return step
+
+    def commit(
+        self, step: Step, results: list[Result], now: float
+    ) -> dict[str, Delta | EngineError]:
+        """Record what a step computed, and return what each request's client is to hear."""
+        news: dict[str, Delta | EngineError] = {}
+        outcomes = []
+        for span, result in zip(step.spans, results, strict=True):
+            sequence = self._sequences.get(span.request.id)
+            if sequence is None or sequence.blocks is not span.blocks:
+                continue  # It was aborted while the step ran.
+            if result.error is None:
+                outcomes.append((span, result))
+            else:
+                news[span.request.id] = EngineError(result.error)
+                self.remove(span.request.id, now)
+        if self._speculator:
+            self._speculator.commit(outcomes, now)
+        for span, result in outcomes:
+            sequence = self._sequences[span.request.id]
+            end = span.start + len(span.tokens)
+            if span.start < sequence.num_ever_computed:
+                self._state.num_recomputed += min(end, sequence.num_ever_computed) - span.start
+            if span.targets:
+                sequence.prompt_logprobs[span.start :] = result.prompt_logprobs
+            if not span.samples:
+                self._advance(sequence, end, now)
+                continue
+            news[span.request.id] = delta = self._emit(sequence, result)
+            self._advance(sequence, len(sequence.tokens) - 1, now)  # The newest has no KV yet.
+            if delta.finish_reason:
+                self.remove(span.request.id, now)
+        return news
+
+    def end_restore(self, restoring: Restoring, copies: list[Copied], now: float) -> None:
+        """Let a sequence go on from as far as its restore came."""
+        self.transfers.end_restore(restoring)
+        found = self._state.record_copies(copies, now)
+        if restoring.is_wanted:
+            sequence = restoring.sequence
+            sequence.num_restoring = 0
+            sequence.start = sequence.start or Start({"device": sequence.num_computed, **found})
+            self._advance(sequence, sequence.num_computed + sum(found.values()), now)
+
+    def clear(self) -> None:
+        """Empty the cache. Running requests go on, and add nothing to it."""
+        self.pool.clear()
+        if self._speculator:
+            self._speculator.clear()
+        for sequence in self.running:
+            sequence.is_caching = False
+
+    def load(self) -> Load:
+        queue, prefilling = [], self._prefilling()
+        for sequence in self.running:
+            num_coming = max(sequence.num_computed, sequence.num_restoring)
+            if len(sequence.tokens) - num_coming > 1:
+                queue.append(len(sequence.tokens) - num_coming)
+        for place, sequence in enumerate(self.waiting):
+            if place < _REESTIMATED or not sequence.work:
+                coming = self._count_coming(sequence, prefilling)
+                cached = count_held(sequence.hashes, self.pool.by_hash, coming)
+                sequence.work = len(sequence.tokens) - cached * self._block_size
+            queue.append(sequence.work)
+        pool = self.pool
+        blocks = pool.num_free, pool.num_cached, pool.num_in_use
+        return Load(len(self.running), len(self.waiting), tuple(queue), *blocks)
+
+    def _grow(self, now: float) -> bool:
+        """Give each running sequence room for its newest token, at the cost of the last ones."""
+        for sequence in self.running:
+            if len(sequence.tokens) <= len(sequence.blocks) * self._block_size:
+                continue
+            if self.transfers.num_saving and not self.pool.can_allocate(1):
+                return False  # A save is about to let go of its blocks.
+            while sequence.blocks and not self.pool.can_allocate(1):
+                self._preempt(self.running.pop(), now)
+            if sequence.blocks:
+                sequence.blocks += self.pool.allocate(1)
+        return True
+
+    def _preempt(self, sequence: Sequence, now: float) -> None:
+        sequence.num_ever_computed = max(sequence.num_ever_computed, sequence.num_computed)
+        self._release(sequence, now)
+        insort(self.waiting, sequence, key=_rank)
+        self.num_preemptions += 1
+
+    def _release(self, sequence: Sequence, now: float) -> None:
+        self.pool.release(sequence.blocks, now)
+        sequence.blocks, sequence.num_computed = [], 0
+        sequence.num_restoring, sequence.is_caching = 0, True
+        sequence.awaited_sibling = False
+
+    def _num_reusable(self, sequence: Sequence) -> int:
+        """Count the blocks that may come from a cache. The last token is run for its logits."""
+        if sequence.is_scoring:
+            return len(sequence.prompt_logprobs) // self._block_size
+        return (len(sequence.tokens) - 1) // self._block_size
+
+    def _prefilling(self) -> list[Sequence]:
+        """Return the running sequences that have whole blocks still to cache."""
+        size = self._block_size
+        return [s for s in self.running if s.is_caching and s.num_computed // size < len(s.hashes)]
+
+    def _count_coming(self, sequence: Sequence, prefilling: list[Sequence]) -> int:
+        """Count the blocks of `sequence` that will be cached once others have run their prompts."""
+        coming, limit = 0, self._num_reusable(sequence)
+        for other in prefilling:
+            shared = min(count_shared(sequence.hashes, other.hashes), limit)
+            if shared > other.num_computed // self._block_size:
+                coming = max(coming, shared)
+        return coming
+
+    def _admit(self, sequence: Sequence, now: float) -> bool:
+        """Reserve blocks for the whole prompt, so that only a growing output forces preemption."""
+        if len(self.running) >= self._limits.max_running:
+            return False
+        cached = self.pool.match(sequence.hashes[: self._num_reusable(sequence)])
+        num_new = -(-len(sequence.tokens) // self._block_size) - len(cached)
+        if not self.pool.can_allocate(num_new, keeping=cached):
+            return False
+        self.pool.acquire(cached)
+        sequence.blocks = cached + self.pool.allocate(num_new)
+        sequence.num_computed = len(cached) * self._block_size
+        wanted = range(len(cached), self._num_reusable(sequence))
+        planned = self.transfers.restore(sequence, wanted, now)
+        sequence.num_restoring = planned * self._block_size if planned > len(cached) else 0
+        if not sequence.start:
+            on_device = count_held(sequence.hashes, self.pool.by_hash, len(cached))
+            available = self._state.count_available(sequence.hashes, on_device)
+            sequence.findings = Findings(available, planned)
+        if not sequence.num_restoring:
+            sequence.start = sequence.start or Start({"device": sequence.num_computed})
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_rank)
+        return True
+
+    def _span(self, sequence: Sequence, budget: int) -> Span:
+        start = sequence.num_computed
+        tokens = sequence.tokens[start : start + budget]
+        samples = budget >= sequence.num_pending
+        targets = sequence.tokens[start + 1 : start + 1 + budget] if sequence.is_scoring else ()
+        return Span(sequence.request, tokens, start, sequence.blocks, samples, targets)
+
+    def _advance(self, sequence: Sequence, num_computed: int, now: float) -> None:
+        filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)
+        sequence.num_computed = num_computed
+        if sequence.is_caching and (filled or not sequence.num_saved):
+            if filled.stop > len(sequence.hashes):
+                self._state.hasher.extend(sequence.hashes, sequence.tokens, sequence.request.salt)
+            named = range(filled.start, min(filled.stop, len(sequence.hashes)))
+            self.pool.publish(sequence.blocks, sequence.hashes, named)
+            self.transfers.save(sequence, now)
+
+    def _emit(self, sequence: Sequence, result: Result) -> Delta:
+        is_first = sequence.num_generated == len(sequence.request.output)
+        delta = sequence.append(result.tokens)
+        delta.logprobs = result.logprobs[: len(delta.tokens)]
+        if is_first and sequence.start:
+            delta.start = sequence.start
+            delta.start.findings = sequence.findings
+            delta.start.prompt_logprobs = sequence.prompt_logprobs
+        return delta

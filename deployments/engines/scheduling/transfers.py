@@ -1,0 +1,80 @@
+"""The copies into and out of the pool that are due, and the blocks that they keep in use."""
+
+from collections import abc
+from dataclasses import dataclass
+
+from cache.chunks import Chunk, Restore
+from cache.hashing import BlockHash
+from cache.pool import BlockPool
+from deployments.engines.scheduling.sequence import Sequence
+from deployments.engines.state import ReplicaState
+
+
+@dataclass(eq=False, slots=True)
+class Save:
+    chunk: Chunk
+    blocks: list[int]
+    until: float
+
+
+@dataclass(eq=False, slots=True)
+class Restoring:
+    plan: Restore
+    sequence: Sequence
+    blocks: list[int]  # the sequence's block table when the plan was made
+
+    @property
+    def is_wanted(self) -> bool:
+        """Say whether the sequence still waits for this, and was not aborted or preempted."""
+        return self.sequence.blocks is self.blocks
+
+
+class Transfers:
+    """Whoever takes a transfer from `due` reports its end, even if it failed."""
+
+    def __init__(self, pool: BlockPool, state: ReplicaState) -> None:
+        self.due: list[Save | Restoring] = []
+        self.num_saving = 0
+        self._pool = pool
+        self._state = state
+        state.spill = self.spill
+
+    def take(self) -> list[Save | Restoring]:
+        due, self.due = self.due, []
+        return due
+
+    def save(self, sequence: Sequence, now: float) -> None:
+        """Save the chunks that a sequence has completed since the last call."""
+        chunks = self._state.planner.saves(
+            sequence.hashes, sequence.num_saved, sequence.num_computed
+        )
+        sequence.num_saved = sequence.num_computed
+        self._queue_saves(chunks, sequence.blocks, now)
+
+    def spill(self, chain: abc.Sequence[BlockHash], until: float) -> None:
+        """Save what the device still has of a chain that is losing its slot."""
+        blocks, planner = self._pool.match(chain), self._state.planner
+        self._queue_saves(planner.saves(chain, 0, len(blocks) * planner.block_size), blocks, until)
+
+    def end_save(self, save: Save) -> None:
+        self.num_saving -= 1
+        self._pool.release(save.blocks)
+
+    def restore(self, sequence: Sequence, wanted: range, now: float) -> int:
+        """Begin to fill a sequence's `wanted` blocks by copy, and return where that will end."""
+        plan = self._state.plan_restore(sequence.hashes, wanted, sequence.request.peer, now)
+        if plan.chunks:
+            self._pool.acquire(sequence.blocks[plan.start : plan.stop])
+            self.due.append(Restoring(plan, sequence, sequence.blocks))
+        return plan.stop
+
+    def end_restore(self, restoring: Restoring) -> None:
+        self._pool.release(restoring.blocks[restoring.plan.start : restoring.plan.stop])
+
+    def _queue_saves(self, chunks: list[Chunk], table: list[int], until: float) -> None:
+        for chunk in chunks:
+            if self._state.tiers.wants(chunk.key):
+                blocks = table[chunk.start : chunk.stop]
+                self._pool.acquire(blocks)
+                self.num_saving += 1
+                self.due.append(Save(chunk, blocks, until))

@@ -1,0 +1,1 @@
+"""The Llama family in plain torch, which runs on any device."""

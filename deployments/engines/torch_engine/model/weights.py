@@ -1,0 +1,68 @@
+"""A model's safetensors files, read one tensor at a time."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from deployments.protocol import UnsupportedModelError
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def weight_files(model_dir: Path) -> list[Path]:
+    single, index = model_dir / "model.safetensors", model_dir / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        raise UnsupportedModelError(
+            f"{model_dir} has neither {single.name} nor {index.name}: "
+            "the torch engine reads only safetensors"
+        )
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        files = sorted(model_dir / name for name in names)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UnsupportedModelError(f"{index} has no valid weight_map: {error}") from error
+    for file in files:
+        if file.parent != model_dir or not file.is_file():
+            raise UnsupportedModelError(f"the shard {file.name} is missing from {model_dir}")
+    return files
+
+
+class Weights:
+    """Hands out each tensor once, so that whatever the model did not ask for can be refused."""
+
+    def __init__(self, model_dir: Path) -> None:
+        self._unread: dict[str, Path] = {}
+        for file in weight_files(model_dir):
+            try:
+                with safe_open(file, framework="pt") as tensors:
+                    names = tensors.keys()
+            except SafetensorError as error:
+                raise UnsupportedModelError(f"cannot read {file}: {error}") from error
+            # Older checkpoints store RoPE's frequencies, which follow from the config.
+            self._unread |= {n: file for n in names if not n.endswith("rotary_emb.inv_freq")}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise UnsupportedModelError(f"the weight {name} is missing")
+        with safe_open(self._unread.pop(name), framework="pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(name)
+        if tensor.dtype not in _FLOATS:
+            raise UnsupportedModelError(f"the weight {name} has the unsupported {tensor.dtype}")
+        if tensor.shape != shape:
+            raise UnsupportedModelError(
+                f"the weight {name} has shape {tuple(tensor.shape)}, but the config implies {shape}"
+            )
+        return tensor
+
+    def refuse_leftovers(self) -> None:
+        if names := sorted(self._unread):
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            raise UnsupportedModelError(f"unexpected weights: {', '.join(names[:5])}{more}")

@@ -1,0 +1,107 @@
+"""Runs the scheduler's steps on a model and its KV cache."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from deployments.engines.scheduling.step import Result, Span, Step
+from deployments.engines.torch_engine.kv import PagedKV
+from deployments.engines.torch_engine.model.architecture import read_architecture
+from deployments.engines.torch_engine.model.linear import choose_kernel
+from deployments.engines.torch_engine.model.llama import Model
+from deployments.engines.torch_engine.model.weights import Weights
+from deployments.engines.torch_engine.native.builds import choose_library
+from deployments.engines.torch_engine.native.llama import NativeModel
+from deployments.engines.torch_engine.sampling.processors import LogitsProcessor
+from deployments.engines.torch_engine.sampling.sampler import Peak, find_peaks, score, walk
+from deployments.protocol import Logprob
+
+_SCORED_AT_ONCE = 128  # A row of logits is as long as the vocabulary.
+
+
+def resolve_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"device must be auto, cpu or cuda, not {name!r}")
+    if name != "cpu" and torch.cuda.is_available():
+        # With its index, since each thread has its own current device.
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        raise ValueError("device is cuda, but torch finds no CUDA device")
+    return torch.device("cpu")
+
+
+class ModelRunner:
+    """Load, `allocate`, and then `run` steps from one thread at a time."""
+
+    kv: PagedKV
+
+    def __init__(self, model_dir: Path, device: str = "auto", dtype: str = "auto") -> None:
+        self.architecture = arch = read_architecture(model_dir)
+        self.device = resolve_device(device)
+        self._model: Model | NativeModel
+        if library := choose_library(arch, self.device, dtype):
+            self._model = NativeModel(arch, Weights(model_dir), dtype, library)
+            self.dtype, self.kv_dtype = self._model.dtype, self._model.kv_dtype
+        else:
+            kernel = choose_kernel(self.device, dtype)
+            self._model = Model(arch, Weights(model_dir), kernel)
+            self.dtype, self.kv_dtype = kernel.dtype, kernel.activations
+        self.kv_bytes_per_token = (
+            2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self.kv_dtype.itemsize
+        )
+        self.processors: dict[str, list[LogitsProcessor]] = {}  # by request id
+
+    def allocate(self, num_blocks: int, block_size: int) -> None:
+        self.kv = PagedKV(
+            num_layers=self.architecture.num_layers,
+            num_kv_heads=self.architecture.num_kv_heads,
+            head_size=self.architecture.head_size,
+            num_blocks=num_blocks,
+            block_size=block_size,
+            dtype=self.kv_dtype,
+            device=self.device,
+        )
+
+    @torch.inference_mode()
+    def logits(self, step: Step) -> Tensor:
+        """Compute the step's KV, and return a row of float32 logits for each span's outputs."""
+        return self._model.logits(self._model.forward(step.spans, self.kv))
+
+    @torch.inference_mode()
+    def run(self, step: Step) -> list[Result]:
+        """Return one result for each span, from one forward pass."""
+        if not step.spans:
+            return []
+        hidden = self._model.forward(step.spans, self.kv)
+        rows: list[int] = []
+        results, sampled, end = [], [], 0
+        for span in step.spans:
+            start, end = end, end + span.num_outputs
+            results.append(Result(prompt_logprobs=self._score_prompt(span, hidden, start)))
+            if span.samples:
+                sampled.append((len(rows), span, results[-1]))
+                rows += range(end - 1 - len(span.drafts), end)
+        logits = self._model.logits(hidden[rows])
+        peaks = find_peaks(logits)
+        for row, span, result in sampled:
+            self._sample(logits[row:], peaks[row:], span, result)
+        if self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
+            torch.cuda.current_stream(self.device).synchronize()
+        return results
+
+    def _sample(self, logits: Tensor, peaks: list[Peak], span: Span, result: Result) -> None:
+        """Whatever goes wrong here, an operator's processor included, fails this request alone."""
+        processors = self.processors.get(span.request.id, ())
+        try:
+            walk(logits, peaks, span, processors, result)
+        except Exception as error:
+            result.error = f"sampling failed: {error}"
+
+    def _score_prompt(self, span: Span, hidden: Tensor, first_row: int) -> list[Logprob]:
+        scores = []
+        for start in range(0, len(span.targets), _SCORED_AT_ONCE):
+            targets = span.targets[start : start + _SCORED_AT_ONCE]
+            logits = self._model.logits(hidden[first_row + start :][: len(targets)])
+            scores += score(logits, targets, span.request.logprobs or 0)
+        return scores

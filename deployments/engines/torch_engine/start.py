@@ -1,0 +1,81 @@
+"""From the settings to a torch engine."""
+
+import pkgutil
+from pathlib import Path
+
+import torch
+
+from cache.tiers.interface import ChunkSpec, TierObserver
+from deployments.config import Settings, StartupError
+from deployments.engines.fingerprint import fingerprint
+from deployments.engines.scheduling.scheduler import Limits
+from deployments.engines.sizing import count_threads, cpu_kv_bytes, open_store
+from deployments.engines.state import ReplicaState
+from deployments.engines.torch_engine.engine import TorchEngine
+from deployments.engines.torch_engine.model.architecture import read_architecture
+from deployments.engines.torch_engine.runner import ModelRunner
+from deployments.engines.torch_engine.sampling.grammar import Grammars
+from deployments.engines.torch_engine.sampling.processors import ProcessorFactory
+from deployments.protocol import LocalEngine
+
+# A larger step is hardly faster, and makes every stream in it wait longer for its next token.
+_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+def check(settings: Settings, model_dir: Path) -> None:
+    if settings.engine_args:
+        raise StartupError("engine_args are vLLM's, and the engine is torch: set engine=vllm")
+    _import_processors(settings)
+    limit = read_architecture(model_dir).max_context
+    if (settings.max_context or 0) > limit:
+        raise StartupError(f"max_context is above the model's limit of {limit} tokens")
+
+
+def start(
+    settings: Settings, model_dir: Path, state: ReplicaState, observer: TierObserver
+) -> LocalEngine:
+    threads = count_threads(settings)
+    torch.set_num_threads(threads)
+    runner = ModelRunner(model_dir, settings.device, settings.dtype)
+    tokens = settings.kv_cache_tokens or _kv_bytes(settings, runner) // runner.kv_bytes_per_token
+    if tokens < (settings.max_context or settings.block_size):
+        raise StartupError(f"free memory holds KV for only {tokens} tokens: lower max_context")
+    batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS[runner.device.type]
+    limits = Limits(
+        settings.max_running,
+        batch_tokens,
+        settings.batching == "static",
+        speculation=settings.speculation,
+    )
+    digest = fingerprint(
+        model_dir,
+        engine="torch",
+        dtype=runner.dtype,
+        kv_dtype=runner.kv_dtype,
+        block_size=settings.block_size,
+        chunk_size=settings.chunk_size,
+    )
+    spec = ChunkSpec(digest, settings.chunk_size, runner.kv_bytes_per_token)
+    store = open_store(settings, state, observer, spec)
+    grammars = Grammars(model_dir, runner.architecture.vocab_size)
+    custom = _import_processors(settings)
+    return TorchEngine(runner, state, store, limits, tokens, threads, grammars, custom)
+
+
+def _import_processors(settings: Settings) -> list[ProcessorFactory]:
+    factories = []
+    for path in settings.logits_processors:
+        try:
+            factories.append(pkgutil.resolve_name(path))
+        except Exception as error:  # Importing runs the operator's code.
+            raise StartupError(f"logits_processors: cannot import {path!r}: {error}") from None
+        if not callable(factories[-1]):
+            raise StartupError(f"logits_processors: {path!r} is not a class or a function")
+    return factories
+
+
+def _kv_bytes(settings: Settings, runner: ModelRunner) -> int:
+    if runner.device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(0.8 * torch.cuda.mem_get_info(runner.device)[0])
+    return cpu_kv_bytes(settings)

@@ -1,0 +1,37 @@
+"""Goes on with an answer that another replica began. vLLM itself has no way to be told of one."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from deployments.protocol import Delta, EngineError, Request
+
+Generate = Callable[[Request], AsyncGenerator[Delta, None]]
+
+
+def resume(request: Request, generate: Generate) -> AsyncGenerator[Delta, None]:
+    sampling, sent = request.sampling, request.output
+    if sampling.grammar or sampling.presence_penalty or sampling.frequency_penalty:
+        return _repeat(request, generate)  # These tell the prompt from the output.
+    return generate(
+        replace(
+            request,
+            prompt=[*request.prompt, *sent],
+            max_tokens=request.max_tokens - len(sent),
+            sampling=replace(sampling, min_tokens=max(0, sampling.min_tokens - len(sent))),
+        )
+    )
+
+
+async def _repeat(request: Request, generate: Generate) -> AsyncGenerator[Delta, None]:
+    """Generate from the start with the same seed, and pass on only what is new."""
+    unmatched, start = list(request.output), None
+    async with aclosing(generate(request)) as deltas:
+        async for delta in deltas:
+            count, start = min(len(unmatched), len(delta.tokens)), start or delta.start
+            if delta.tokens[:count] != unmatched[:count]:
+                raise EngineError("The answer could not be continued after its replica failed.")
+            del unmatched[:count], delta.tokens[:count], delta.logprobs[:count]
+            if delta.tokens:
+                delta.start, start = start, None
+                yield delta

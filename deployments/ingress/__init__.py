@@ -1,0 +1,1 @@
+"""The process that serves HTTP and routes each request to a replica."""

@@ -1,0 +1,105 @@
+"""The routes for operators: health, metrics, replicas, slots and the cache."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from deployments.api.body import read_json
+from deployments.api.errors import ApiError
+from deployments.api.openai.endpoints import engine_request
+from deployments.api.served_model import ServedModel
+from deployments.ingress.fleet import Fleet
+from deployments.ingress.scrape import MetricsPage, share_folder
+from deployments.ingress.siblings import Siblings
+from deployments.protocol import EngineError
+from router.explanation import explain
+
+_LOAD_FIELDS = (
+    "num_running",
+    "num_waiting",
+    "queued_tokens",
+    "free_blocks",
+    "cached_blocks",
+    "used_blocks",
+)
+_ANY_GENERATION_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": {"type": "object"}}},
+    }
+}
+
+
+def admin_routes(fleet: Fleet, model: ServedModel, siblings: Siblings) -> APIRouter:
+    routes = APIRouter(tags=["operations"])
+
+    @routes.get("/health")
+    async def health() -> Response:
+        """200 once every replica has been ready, and while at least one is."""
+        status = "ok" if fleet.is_healthy else "unavailable"
+        body = {"status": status, "replicas": len(fleet.router.replicas)}
+        return JSONResponse(body, 200 if fleet.is_healthy else 503)
+
+    @routes.get("/metrics", response_class=Response)
+    async def scrape() -> Response:
+        """Prometheus text for the whole deployment."""
+        page = MetricsPage()
+        answers, ingresses = await asyncio.gather(fleet.ask_all("metrics"), siblings.all_metrics())
+        folders = Counter(folder for folder, _ in answers.values())
+        for replica_id, (folder, families) in answers.items():
+            share_folder(families, folders[folder])
+            page.add(families, replica=replica_id)
+        for replica_id in fleet.members:
+            page.add_up(replica_id, replica_id in answers)
+        for ingress_id, families in ingresses.items():
+            page.add(families, ingress=ingress_id)
+        return Response(page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/replicas")
+    async def replicas() -> dict[str, list[dict[str, Any]]]:
+        """Each replica's place, load and blocks."""
+        loads = await fleet.ask_all("load")
+        return {
+            "replicas": [
+                fleet.descriptions[replica_id]
+                | {name: getattr(load, name) for name in _LOAD_FIELDS}
+                | {"indexed_blocks": len(fleet.router.replicas[replica_id].device)}
+                for replica_id, load in loads.items()
+                if replica_id in fleet.descriptions
+            ]
+        }
+
+    @routes.get("/slots")
+    async def slots() -> dict[str, list[dict[str, Any]]]:
+        """Each slot's replica, length, turns, lease and state."""
+        return {
+            "slots": [
+                {"replica": replica_id} | slot
+                for replica_id, slots in (await fleet.ask_all("slots")).items()
+                for slot in slots
+            ]
+        }
+
+    @routes.post("/route", openapi_extra=_ANY_GENERATION_BODY)
+    async def route(request: Request) -> dict[str, object]:
+        """Explain where a chat or completions body would go. Runs and changes nothing."""
+        raw = await read_json(request.scope, request.receive)
+        wanted = await asyncio.to_thread(engine_request, raw, model, "explained")
+        try:
+            return explain(fleet.decide(wanted), model.hasher.block_size)
+        except EngineError as error:
+            raise ApiError(str(error), status=503) from None
+
+    @routes.delete("/cache")
+    async def clear() -> dict[str, list[str]]:
+        """Clear every tier and the index."""
+        asked, cleared = set(fleet.router.replicas), await fleet.clear()
+        if failed := sorted(asked.difference(cleared)):
+            raise ApiError(f"These replicas were not cleared: {', '.join(failed)}.", status=503)
+        return {"cleared": cleared}
+
+    return routes

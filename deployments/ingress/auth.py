@@ -1,0 +1,113 @@
+"""Decides who gets in, from a request's head alone."""
+
+import logging
+import socket
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any
+
+from fastapi import FastAPI
+from starlette._utils import get_route_path  # The router's own, so that the two cannot disagree.
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.api.deadlines import Deadlines, shutting_down
+from deployments.api.errors import ApiError
+from deployments.config import API_KEY
+from deployments.ingress.keys import Key, Keys
+
+logger = logging.getLogger(__name__)
+
+NO_KEY_WARNING = f"anyone who can reach this server can use it. Set {API_KEY} to demand a key."
+
+_OPEN = {"/health", "/metrics", "/docs", "/openapi.json"}
+
+
+def protect(app: FastAPI, keys: Keys, deadlines: Deadlines) -> None:
+    app.add_middleware(_Guard, keys=keys, deadlines=deadlines)
+    if keys.admin:
+        _offer_key_in_docs(app)
+
+
+def is_loopback(host: str) -> bool:
+    address = _as_address(host)
+    return address is not None and address.is_loopback
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, keys: Keys, deadlines: Deadlines) -> None:
+        self._app, self._keys, self._deadlines = app, keys, deadlines
+        self._has_warned = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            try:
+                self._check(scope)
+            except ApiError as refusal:
+                await refusal.to_response()(scope, receive, send)
+                return
+        await self._app(scope, receive, send)
+
+    def _check(self, scope: Scope) -> None:
+        path = get_route_path(scope)
+        if self._deadlines.is_draining and path != "/metrics":
+            raise shutting_down()
+        if path in _OPEN and scope["method"] in ("GET", "HEAD"):
+            return
+        # Whatever is not listed needs the admin key, so a new route is never open by mistake.
+        is_admin = not (path.startswith("/v1/") or path in ("/tokenize", "/detokenize"))
+        headers = Headers(scope=scope)
+        if key := self._keys.admin if is_admin else self._keys.api:
+            _check_key(key, headers)
+            return
+        on_loopback = is_loopback((scope.get("server") or [""])[0])
+        if not (on_loopback or self._has_warned):
+            self._has_warned = True
+            logger.warning("A request came from beyond loopback: %s", NO_KEY_WARNING)
+        _check_origin(headers)
+        # A browser sends Origin with all but GET and HEAD. Without it, this is a tool behind a
+        # tunnel, or a page that can only read.
+        if on_loopback and (is_admin or "origin" in headers):
+            _check_host(headers.get("host", "localhost"))
+
+
+def _check_key(key: Key, headers: Headers) -> None:
+    if not key.opens(headers.get("authorization", "")):
+        message = f"Send the server's {key.variable} in the header 'Authorization: Bearer KEY'."
+        raise ApiError(message, status=401, code="invalid_api_key")
+
+
+def _check_origin(headers: Headers) -> None:
+    origin = headers.get("origin")
+    if origin is not None and origin.partition("://")[2] != headers.get("host"):
+        message = f"A page on another origin may not use a server that has no {API_KEY}."
+        raise ApiError(message, status=403, code="foreign_origin")
+
+
+def _check_host(host: str) -> None:
+    """Refuse a name that a stranger's DNS could have pointed at this machine."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].lower()
+    is_own = name in ("localhost", socket.gethostname().lower()) or name.endswith(".localhost")
+    if not is_own and _as_address(name) is None:
+        message = f"Reach this server as localhost or by its address, or give it a {API_KEY}."
+        raise ApiError(message, status=403, code="foreign_host")
+
+
+@lru_cache(maxsize=16)
+def _as_address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        return ip_address(host.removeprefix("::ffff:"))  # IPv4, on a socket that takes both
+    except ValueError:
+        return None
+
+
+def _offer_key_in_docs(app: FastAPI) -> None:
+    describe = app.openapi
+
+    def describe_with_key() -> dict[str, Any]:
+        description = describe()
+        schemes = {"key": {"type": "http", "scheme": "bearer"}}
+        components = description.get("components", {}) | {"securitySchemes": schemes}
+        return description | {"components": components, "security": [{"key": []}]}
+
+    app.openapi = describe_with_key  # type: ignore[method-assign]

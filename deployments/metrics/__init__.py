@@ -1,1 +1,0 @@
-"""The Prometheus metrics. docs/metrics.md describes each."""

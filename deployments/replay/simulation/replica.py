@@ -1,0 +1,147 @@
+"""A simulated replica: the real slots, scheduler, pool and ledgers, with a clock for a model."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from cache.chunks import Chunk
+from cache.events import Source, Tier
+from cache.hashing import BlockHash, BlockHasher
+from cache.tiers.chunk_table import Ledger
+from cache.tiers.copying import Copied
+from deployments.engines.scheduling.scheduler import Limits, Scheduler
+from deployments.engines.scheduling.step import Result, Step
+from deployments.engines.scheduling.transfers import Restoring, Save
+from deployments.engines.state import CacheOptions, ReplicaState
+from deployments.protocol import Delta
+from deployments.replay.simulation.clock import Clock
+from deployments.replay.simulation.scenario import Setup
+
+_COPY_SPEEDS: dict[Source, float] = {"ram": 2, "peer": 1, "disk": 0.25}  # times `copy_rate`
+
+
+class LedgerTiers:
+    def __init__(self, state: ReplicaState, setup: Setup) -> None:
+        sizes: dict[Tier, int] = {"ram": setup.ram_tokens, "disk": setup.disk_tokens}
+        self.ledgers = {
+            tier: Ledger(tier, tokens // state.planner.chunk_size, state.log, state.leases)
+            for tier, tokens in sizes.items()
+            if tokens >= state.planner.chunk_size
+        }
+
+    def locate(self, key: BlockHash) -> Tier | None:
+        return next((tier for tier, ledger in self.ledgers.items() if key in ledger), None)
+
+    def wants(self, key: BlockHash) -> bool:
+        return any(key not in ledger for ledger in self.ledgers.values())
+
+    def touch(self, keys: Sequence[BlockHash], until: float) -> None:
+        for ledger in self.ledgers.values():
+            ledger.touch(keys, until)
+
+
+@dataclass(slots=True)
+class _Run:
+    """A step under way. While all requests only decode, it stands for several equal steps."""
+
+    step: Step
+    began: float
+    seconds_each: float
+    repeats: int
+
+
+class SimulatedReplica:
+    def __init__(
+        self,
+        setup: Setup,
+        hasher: BlockHasher,
+        options: CacheOptions,
+        limits: Limits,
+        clock: Clock,
+        peers: dict[str, "SimulatedReplica"],
+    ) -> None:
+        self.state = ReplicaState(hasher, options)
+        self.tiers = self.state.tiers = LedgerTiers(self.state, setup)
+        self.scheduler = Scheduler(setup.cache_tokens // hasher.block_size, self.state, limits)
+        largest = max(setup.cache_tokens, setup.ram_tokens, setup.disk_tokens)
+        self.state.capacity = largest // hasher.block_size
+        self.on_delta: Callable[[str, Delta], None] = lambda request_id, delta: None
+        self.on_change: Callable[[], None] = lambda: None
+        self._setup, self._clock, self._peers = setup, clock, peers
+        self._run: _Run | None = None
+
+    def holds(self, chunk: Chunk) -> bool:
+        return chunk.key in self.scheduler.pool.by_hash or self.tiers.locate(chunk.key) is not None
+
+    def wake(self) -> None:
+        """Start a step, or cut a run of decode steps short to let new work in."""
+        if run := self._run:
+            needed = max(1, math.ceil((self._clock.now - run.began) / run.seconds_each))
+            if needed < run.repeats:
+                self._begin(_Run(run.step, run.began, run.seconds_each, needed))
+        else:
+            step = self.scheduler.plan(self._clock.now)
+            self._start_transfers()
+            if step.spans:
+                num_tokens = sum(len(span.tokens) for span in step.spans)
+                seconds = max(self._setup.step_s, num_tokens / self._setup.prefill_rate)
+                self._begin(_Run(step, self._clock.now, seconds, self._count_repeats(step)))
+        self.on_change()
+
+    def _count_repeats(self, step: Step) -> int:
+        """Count the equal steps until some request ends or needs another block."""
+        size, repeats = self.state.hasher.block_size, math.inf
+        for span in step.spans:
+            num_generated = span.start + 1 - len(span.request.prompt)
+            if num_generated < 1 or len(span.tokens) > 1 or not span.samples:
+                return 1
+            room = len(span.blocks) * size - span.start
+            repeats = min(repeats, room, span.request.max_tokens - num_generated)
+        return int(repeats)
+
+    def _begin(self, run: _Run) -> None:
+        self._run = run
+        self._clock.at(run.began + run.repeats * run.seconds_each, partial(self._end, run))
+
+    def _end(self, run: _Run) -> None:
+        if run is not self._run:
+            return
+        self._run, spans = None, run.step.spans
+        if run.seconds_each > self._setup.step_s:
+            self.state.rates.computed(sum(len(span.tokens) for span in spans), run.seconds_each)
+        sampled, nothing = Result([0] * run.repeats), Result()
+        results = [sampled if span.samples else nothing for span in spans]
+        news = self.scheduler.commit(run.step, results, self._clock.now)
+        self._start_transfers()
+        for request_id, delta in news.items():
+            if isinstance(delta, Delta) and (delta.start or delta.finish_reason):
+                self.on_delta(request_id, delta)
+        self.wake()
+
+    def _start_transfers(self) -> None:
+        for transfer in self.scheduler.transfers.take():
+            if isinstance(transfer, Save):
+                for ledger in self.tiers.ledgers.values():
+                    if ledger.takes(transfer.chunk):
+                        ledger.add(transfer.chunk, transfer.until)
+                self.scheduler.transfers.end_save(transfer)
+            else:
+                copies = self._copy(transfer)
+                end = self._clock.now + sum(seconds for _, _, seconds in copies)
+                self._clock.at(end, partial(self._end_restore, transfer, copies))
+
+    def _copy(self, restoring: Restoring) -> list[Copied]:
+        plan, copies = restoring.plan, []
+        for chunk, source in plan.chunks:
+            if source == "peer" and not self._peers[plan.peer or ""].holds(chunk):
+                break
+            num_blocks = min(chunk.stop, plan.stop) - max(chunk.start, plan.start)
+            rate = self._setup.copy_rate * _COPY_SPEEDS[source]
+            copies.append((source, num_blocks, self.state.planner.chunk_size / rate))
+        return copies
+
+    def _end_restore(self, restoring: Restoring, copies: list[Copied]) -> None:
+        self.scheduler.end_restore(restoring, copies, self._clock.now)
+        self._start_transfers()
+        self.wake()

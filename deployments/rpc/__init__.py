@@ -1,0 +1,1 @@
+"""How the ingress and the replicas call each other."""

@@ -1,0 +1,47 @@
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from cache.hashing import BlockHasher
+from deployments.api.deadlines import Deadlines
+from deployments.api.routes import create_app
+from deployments.api.served_model import ServedModel
+from tests.deployments.api.scripted import Recorder, ScriptedEngine
+
+
+@pytest.fixture(scope="session")
+def model(model_dir):
+    return ServedModel.load(model_dir, "org/smol", 256, BlockHasher(4))
+
+
+@pytest.fixture
+def engine(model):
+    return ScriptedEngine(model.tokenizer)
+
+
+@pytest.fixture
+def observer():
+    return Recorder()
+
+
+@pytest.fixture
+def max_context(model):
+    return model.max_context
+
+
+@pytest.fixture
+def deadlines():
+    return Deadlines()
+
+
+@pytest.fixture
+def app(engine, model, observer, max_context, deadlines):
+    return create_app(engine, replace(model, max_context=max_context), observer, deadlines)
+
+
+@pytest.fixture
+async def http(app):
+    transport = httpx.ASGITransport(app)
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+        yield client

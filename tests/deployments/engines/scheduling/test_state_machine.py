@@ -1,0 +1,132 @@
+"""Pool, slots and scheduler under random arrivals, aborts and a tiny pool."""
+
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from deployments.engines.scheduling.transfers import Save
+from router.index import ReplicaIndex
+from tests.toy import ToyReplica, expected_output
+
+
+class ReplicaMachine(RuleBasedStateMachine):
+    @initialize(
+        block_size=st.sampled_from([1, 2, 4]),
+        slots=st.integers(0, 3),
+        algorithm=st.sampled_from(["sha256", "murmur3"]),
+        max_running=st.integers(1, 5),
+        max_batch_tokens=st.integers(1, 12),
+        static_batching=st.booleans(),
+        speculation=st.booleans(),
+        chunk_size=st.sampled_from([4, 8]),
+        ram_chunks=st.sampled_from([0, 2, 20]),
+    )
+    def start(self, block_size, **options):
+        self.replica = ToyReplica(24 // block_size, block_size, **options)
+        self.replica.copies_at_once = False
+        self.index = ReplicaIndex("replica")
+        self.expected, self.aborted, self.conversations = {}, set(), [[]]
+
+    @rule(data=st.data(), tail=st.lists(st.integers(0, 1), min_size=1, max_size=6))
+    def arrive(self, data, tail):
+        earlier = data.draw(st.sampled_from(self.conversations))
+        prompt = earlier[: data.draw(st.integers(0, 12))] + tail
+        max_tokens = data.draw(st.integers(1, 25 - len(prompt)))
+        answer = expected_output(prompt, max_tokens)
+        self.expected[self.replica.add(prompt, max_tokens)] = answer
+        self.conversations.append(prompt + answer)
+
+    @rule(steps=st.integers(1, 6))
+    def step(self, steps):
+        for _ in range(steps):
+            had_work = bool(self.replica.visits)
+            assert self.replica.step().spans or self.replica.scheduler.transfers.due or not had_work
+
+    @rule()
+    def copy(self):
+        self.replica.copy()
+
+    @rule()
+    def clear(self):
+        self.replica.scheduler.clear()
+        self.replica.copy()
+        self.replica.state.slots.clear()
+        self.replica.store.clear()
+        assert not self.replica.pool.by_hash
+
+    @precondition(lambda self: self.replica.visits)
+    @rule(data=st.data(), during_step=st.booleans())
+    def abort(self, data, during_step):
+        request_id = data.draw(st.sampled_from(list(self.replica.visits)))
+        self.aborted.add(request_id)
+        if during_step:
+            self.replica.step(meanwhile=lambda: self.replica.abort(request_id))
+        else:
+            self.replica.abort(request_id)
+
+    @rule(seconds=st.sampled_from([1, 50, 1000]))
+    def wait(self, seconds):
+        self.replica.now += seconds
+
+    @rule(count=st.integers(0, 5))
+    def evict(self, count):
+        expected = min(count, self.replica.pool.num_cached)
+        assert self.replica.pool.evict(count) == expected
+
+    @rule()
+    def lose_events(self):
+        self.index.seq = None
+
+    @invariant()
+    def references_are_exactly_those_of_running_requests_and_copies(self):
+        pool = self.replica.pool
+        held = Counter(block for s in self.replica.scheduler.running for block in s.blocks)
+        for due in self.replica.scheduler.transfers.due:
+            is_save = isinstance(due, Save)
+            held.update(due.blocks if is_save else due.blocks[due.plan.start : due.plan.stop])
+        assert pool.references == [held[block] for block in range(pool.num_blocks)]
+        assert pool.num_in_use == len(held)
+        assert pool.num_cached == len(set(pool.by_hash.values()) - set(held))
+
+    @invariant()
+    def events_replay_to_the_pool_and_the_slots(self):
+        state = self.replica.state
+        self.index.apply(state.update(self.index.seq, self.replica.scheduler.load(), 0), 0)
+        assert self.index.device == set(self.replica.pool.by_hash)
+        assert len(self.index.ram) == len(self.replica.store.ram)
+        assert all(key in self.replica.store.ram for key in self.index.ram)
+        assert self.index.slots == state.slots.slots
+
+    @invariant()
+    def exactly_the_chains_of_slots_are_leased(self):
+        state = self.replica.state
+        assert set(state.leases.ends) == {b for slot in state.slots.slots for b in slot.chain}
+
+    @invariant()
+    def no_tail_outlives_its_head(self):
+        if self.replica.store.ram.capacity:
+            return  # A chunk that is being saved can outlast its head.
+        for tokens in self.conversations:
+            held = [
+                block in self.replica.pool.by_hash for block in self.replica.hasher.hash(tokens)
+            ]
+            assert held == sorted(held, reverse=True)
+
+    def teardown(self):
+        if not hasattr(self, "replica"):
+            return
+        self.replica.copies_at_once = True
+        self.replica.drain()
+        self.replica.copy()
+        assert len(self.replica.store.frames.references) == len(self.replica.store.ram)
+        assert self.replica.pool.num_in_use == 0
+        assert not any(slot.num_requests for slot in self.replica.state.slots.slots)
+        for request_id, answer in self.expected.items():
+            output = self.replica.outputs[request_id]
+            assert output == (answer[: len(output)] if request_id in self.aborted else answer)
+
+
+TestReplicaMachine = ReplicaMachine.TestCase
+TestReplicaMachine.settings = settings(max_examples=150, stateful_step_count=40)

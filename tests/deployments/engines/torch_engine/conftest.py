@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from tests.deployments.engines.torch_engine.engines import Engines
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """torch's threads spin while they wait for each other, which is very slow on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def engines():
+    engines = Engines()
+    yield engines
+    engines.close()

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from deployments.engines.torch_engine.model import attention
+from deployments.engines.torch_engine.runner import ModelRunner
+from tests.deployments.engines.torch_engine.spans import ragged_logits, random_prompts
+from tests.tiny_models import build_tiny_model, load_reference
+
+cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **parameters}}
+
+
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+MODELS = {
+    "llama": ("llama", {}),
+    "tied head": ("llama", {"tie_word_embeddings": True}),
+    "sharded": ("llama", {"max_shard_size": "60KB"}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "no grouped heads": ("llama", {"num_key_value_heads": 4}),
+    "one layer, one kv head": ("llama", {"num_hidden_layers": 1, "num_key_value_heads": 1}),
+    "linear rope": ("llama", rope("linear")),
+    "llama3 rope": (
+        "llama",
+        rope(
+            "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
+        ),
+    ),
+    "yarn rope": ("qwen2", rope("yarn", original_max_position_embeddings=128)),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mistral window": ("mistral", {"sliding_window": 20}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 window": ("qwen2", QWEN_WINDOW),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3 window and biases": ("qwen3", {"head_dim": 8, "attention_bias": True, **QWEN_WINDOW}),
+}
+
+
+def assert_matches_transformers(folder, runner, tolerance=2e-4, **feeding):
+    prompts = random_prompts(330, 1, 45, 200, 9, 170)
+    reference = load_reference(folder)
+    with torch.no_grad():
+        expected = [reference(torch.tensor([prompt])).logits[0] for prompt in prompts]
+    rows = list(ragged_logits(runner, prompts, **feeding))
+    assert len(rows) > 20
+    for i, position, logits in rows:
+        torch.testing.assert_close(logits, expected[i][position], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_ragged_chunked_batches_give_the_logits_of_transformers(tmp_path, name, device):
+    model_type, config = MODELS[name]
+    build_tiny_model(tmp_path, model_type, **config)
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (name == "sharded")
+    assert_matches_transformers(tmp_path, ModelRunner(tmp_path, device, "float32"))
+
+
+def test_the_gathering_attention_that_cuda_uses_is_exact_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "_has_sparse_kernels", lambda kv: False)
+    build_tiny_model(tmp_path, "qwen2", **QWEN_WINDOW)
+    assert_matches_transformers(tmp_path, ModelRunner(tmp_path, "cpu", "float32"))
+
+
+@pytest.mark.parametrize("block_size", [1, 2, 16, 512])
+def test_the_block_size_changes_nothing(tmp_path, block_size):
+    runner = ModelRunner(build_tiny_model(tmp_path), "cpu", "float32")
+    assert_matches_transformers(tmp_path, runner, block_size=block_size)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.3)])
+def test_half_precision_stays_close(tmp_path, device, dtype, tolerance):
+    runner = ModelRunner(build_tiny_model(tmp_path, "qwen3", head_dim=16), device, dtype)
+    assert runner.dtype == dtype
+    assert_matches_transformers(tmp_path, runner, tolerance)

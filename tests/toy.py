@@ -1,0 +1,181 @@
+"""The real replica bookkeeping around a toy model, whose answer depends on every KV entry."""
+
+from array import array
+from collections import defaultdict
+from dataclasses import replace
+from itertools import count
+from zlib import crc32
+
+from cache.hashing import BlockHasher
+from cache.tiers.copying import restore_chunks, save_chunk
+from cache.tiers.interface import ChunkSpec
+from cache.tiers.store import ChunkStore, TierLimits
+from deployments.engines.scheduling.scheduler import Limits, Scheduler
+from deployments.engines.scheduling.step import Result
+from deployments.engines.scheduling.transfers import Save
+from deployments.engines.state import CacheOptions, ReplicaState
+from deployments.protocol import Request
+from deployments.replica.metrics import ReplicaMetrics
+from router.messages import Proposal
+
+_ids = count()
+
+
+def next_token(context):
+    return crc32(repr(list(context)).encode()) % 5
+
+
+def expected_output(prompt, max_tokens):
+    tokens = list(prompt)
+    for _ in range(max_tokens):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+def letters(word, width=16):
+    """Make a prompt with `width` tokens for each letter."""
+    return [ord(letter) for letter in word for _ in range(width)]
+
+
+def make_request(hasher, prompt, max_tokens=1, **fields):
+    return Request(
+        f"r{next(_ids)}",
+        list(prompt),
+        hasher.hash(prompt, fields.get("salt", "")),
+        max_tokens,
+        **fields,
+    )
+
+
+class ToyReplica:
+    """A token's KV is the token itself, in four bytes."""
+
+    def __init__(
+        self,
+        num_blocks=64,
+        block_size=16,
+        slots=8,
+        similarity=0.5,
+        algorithm="sha256",
+        chunk_size=256,
+        ram_similarity=0.5,
+        ram_chunks=0,
+        disk=(),
+        **limits,
+    ):
+        self.hasher = BlockHasher(block_size, algorithm)
+        options = CacheOptions(chunk_size, slots, similarity, ram_similarity)
+        self.state = state = ReplicaState(self.hasher, options)
+        self.metrics = ReplicaMetrics(state)
+        self.store = state.tiers = ChunkStore(
+            ChunkSpec(bytes(32), chunk_size, 4),
+            TierLimits(ram_chunks * chunk_size * 4, *disk),
+            *(state.lock, state.log, state.leases, self.metrics),
+        )
+        limits = Limits(**{"max_running": 64, "max_batch_tokens": 256} | limits)
+        self.scheduler = Scheduler(num_blocks, state, limits, self._move)
+        self.pool = self.scheduler.pool
+        self.memory = [[None] * block_size for _ in range(num_blocks)]
+        self.copies_at_once = True
+        self.now = 0.0
+        self.visits, self.starts, self.outputs = {}, {}, defaultdict(list)
+        self.num_computed = 0
+
+    def submit(self, request, proposal=Proposal()):  # noqa: B008
+        request = replace(request, peer=request.peer or proposal.peer)
+        self.scheduler.add(request, self.now)
+        self.visits[request.id] = visit = self.state.accept(request, proposal, self.now)
+        return visit
+
+    def add(self, prompt, max_tokens=1, **fields):
+        return self.submit(make_request(self.hasher, prompt, max_tokens, **fields)).request.id
+
+    def abort(self, request_id):
+        self.scheduler.remove(request_id, self.now)
+        self.state.finish(self.visits.pop(request_id), self.outputs[request_id], self.now)
+
+    def step(self, meanwhile=lambda: None):
+        step = self.scheduler.plan(self.now)
+        meanwhile()
+        results = [self._compute(span) for span in step.spans]
+        self.now += 0.01
+        for request_id, delta in self.scheduler.commit(step, results, self.now).items():
+            self.outputs[request_id] += delta.tokens
+            if delta.start:
+                self.starts[request_id] = delta.start
+                self.state.begin(self.visits[request_id], delta.start)
+            if delta.finish_reason:
+                self.abort(request_id)
+        if self.copies_at_once:
+            self.copy()
+        return step
+
+    def copy(self):
+        """Carry out the transfers that are due."""
+        while transfers := self.scheduler.transfers.take():
+            for transfer in transfers:
+                (self._save if isinstance(transfer, Save) else self._restore)(transfer)
+            if self.store.disk:
+                self.store.disk.flush()
+
+    def metric(self, name, **labels):
+        return self.metrics.registry.get_sample_value(f"warmslot_{name}", labels)
+
+    def drain(self):
+        for _ in range(10_000):
+            if not self.visits:
+                return
+            self.step()
+        raise AssertionError("some requests never end")
+
+    def run(self, prompt, max_tokens=1):
+        """Serve one request, and return how many of its tokens were cached."""
+        return sum(self.found(prompt, max_tokens).values())
+
+    def found(self, prompt, max_tokens=1, **fields):
+        """Serve one request, and return where its cached tokens came from."""
+        request_id = self.add(prompt, max_tokens, **fields)
+        self.drain()
+        assert self.outputs[request_id] == expected_output(prompt, max_tokens)
+        return {source: n for source, n in self.starts[request_id].found.items() if n}
+
+    def _save(self, save):
+        def copy_out(frame):
+            data = array("I", [token for block in save.blocks for token in self.memory[block]])
+            frame[: 4 * len(data)] = data.tobytes()
+            return 4 * len(data)
+
+        save_chunk(self.store, save.chunk, save.until, copy_out)
+        self.scheduler.transfers.end_save(save)
+
+    def _restore(self, restoring):
+        def copy_in(frame, chunk, wanted):
+            tokens, size = frame.cast("I").tolist(), self.hasher.block_size
+            for depth in wanted:
+                self.memory[restoring.blocks[depth]] = tokens[(depth - chunk.start) * size :][:size]
+
+        copies = restore_chunks(self.store, restoring.plan, copy_in, lambda: restoring.is_wanted)
+        self.scheduler.end_restore(restoring, copies, self.now)
+
+    def _move(self, sources, targets):
+        size = self.hasher.block_size
+        values = [self.memory[row // size][row % size] for row in sources]
+        for row, value in zip(targets, values, strict=True):
+            self.memory[row // size][row % size] = value
+
+    def _compute(self, span):
+        size = self.hasher.block_size
+        for position, token in enumerate([*span.tokens, *span.drafts], span.start):
+            self.memory[span.blocks[position // size]][position % size] = token
+        self.num_computed += len(span.tokens)
+        held = [token for block in span.blocks for token in self.memory[block]]
+        context, result = held[: span.start + len(span.tokens)], Result()
+        children = {
+            edge: n for n, edge in enumerate(zip(span.parents, span.drafts, strict=True), 1)
+        }
+        while span.samples:
+            result.tokens.append(next_token(context + result.tokens))
+            if (result.leaf, result.tokens[-1]) not in children:
+                break
+            result.leaf = children[result.leaf, result.tokens[-1]]
+        return result
