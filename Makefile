@@ -15,7 +15,7 @@ run: .venv/packages
 install: .venv/packages .venv/test-model
 
 test: install lint
-	$(BIN)/pytest -m 'not vllm' $(ARGS)
+	$(BIN)/pytest -m 'not vllm' -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/packages
 	$(BIN)/ruff check
@@ -29,7 +29,7 @@ dashboard: .venv/packages
 install-vllm: .venv-vllm/packages .venv-vllm/test-model
 
 test-vllm: install-vllm
-	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m vllm $(ARGS)
+	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m vllm -n 2 --dist loadgroup $(ARGS)
 
 .venv/packages: pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

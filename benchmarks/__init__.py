@@ -1,1 +1,1 @@
-"""Measurements against peers. See docs/performance.md."""
+"""Measurements against baselines. See docs/performance.md."""

@@ -19,9 +19,11 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from cache.bookkeeping import Bookkeeping
 from cache.hashing import BlockHasher
+from cache.options import CacheOptions
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
-from deployments.engines.state import CacheOptions, ReplicaState
+from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.model.architecture import Architecture
 from deployments.engines.torch_engine.model.linear import choose_kernel
 from deployments.engines.torch_engine.runner import ModelRunner
@@ -32,7 +34,7 @@ DECODE_CONTEXT = 128
 DECODE_STEPS = 8  # in each round
 BLOCK_SIZE = 16
 NUM_BLOCKS = 4096
-PEER = "transformers, float32"
+BASELINE = "transformers, float32"
 
 Prompts = list[list[int]]
 Steps = Iterator[None]  # Each item stands for one more token for every prompt.
@@ -50,8 +52,8 @@ def transformers_steps(model: Any, prompts: Prompts) -> Steps:
 def engine_steps(runner: ModelRunner, max_batch_tokens: int, prompts: Prompts) -> Steps:
     """Schedule and run the prompts, from an empty prefix cache."""
     hasher = BlockHasher(block_size=BLOCK_SIZE)
-    state = ReplicaState(hasher, CacheOptions())
-    scheduler = Scheduler(NUM_BLOCKS, state, Limits(len(prompts), max_batch_tokens))
+    state = ReplicaState(hasher, CacheOptions(), NUM_BLOCKS, Bookkeeping())
+    scheduler = Scheduler(state, Limits(len(prompts), max_batch_tokens))
     for index, prompt in enumerate(prompts):
         scheduler.add(Request(str(index), prompt, hasher.hash(prompt), max_tokens=4096), 0)
     while True:
@@ -112,8 +114,8 @@ def cpu_name() -> str:
 
 @torch.inference_mode()
 def compare(model_dir: Path, rounds: int, max_batch_tokens: int) -> None:
-    peer = transformers.AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
-    contenders = {PEER: partial(transformers_steps, peer)}
+    baseline = transformers.AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
+    contenders = {BASELINE: partial(transformers_steps, baseline)}
     for dtype in ("float32", "auto"):
         runner = ModelRunner(model_dir, "cpu", dtype)
         runner.allocate(NUM_BLOCKS, BLOCK_SIZE)
@@ -143,14 +145,15 @@ def compare(model_dir: Path, rounds: int, max_batch_tokens: int) -> None:
     print(f"| Tokens a second | {' | '.join(columns)} |\n|---{'|---' * len(columns)}|")
     for name in contenders:
         cells = (
-            f"{rates[name]:.1f} ({rates[name] / rates[PEER]:.2f}x)" for rates in columns.values()
+            f"{rates[name]:.1f} ({rates[name] / rates[BASELINE]:.2f}x)"
+            for rates in columns.values()
         )
         print(f"| {name} | {' | '.join(cells)} |")
     gflops = product_gflops()
     limit = gflops * 1e9 / prefill_flops(runner.architecture)
     print(
         f"\nAt {gflops:.0f} GFLOP/s, weight products alone limit prefill to "
-        f"{limit:.0f} tokens a second ({limit / prefill[PEER]:.2f}x)."
+        f"{limit:.0f} tokens a second ({limit / prefill[BASELINE]:.2f}x)."
     )
 
 

@@ -42,7 +42,7 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
 Rates = tuple[float, ...]  # tokens a second in each of TESTS
 
 
-def peer_rates(binaries: Path, clock: Path, gguf: Path, flash: str, rounds: int) -> Rates:
+def baseline_rates(binaries: Path, clock: Path, gguf: Path, flash: str, rounds: int) -> Rates:
     def best(speed: str, context: int, batch: int, repeats: int) -> float:
         # It prefills one prompt, and gives each sequence its own copy of the KV (-pps -no-kvu).
         options = (
@@ -123,19 +123,19 @@ def ratios(ours: Rates, others: Rates) -> Rates:
 @torch.inference_mode()
 def compare(model_dir: Path, binaries: Path, ggufs: list[Path], rounds: int) -> None:
     print(f"{engine.cpu_name()}\n\n| Tokens a second | {' | '.join(TESTS)} |\n|---|---|---|---|")
-    peers = []
+    baselines = []
     with tempfile.TemporaryDirectory() as folder:
         clock = Path(folder, "clock.so")
         build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", str(clock)]
         subprocess.run(build, input=CPU_CLOCK, text=True, check=True)
         for gguf, flash in itertools.product(ggufs, ("on", "off")):
-            peers.append(peer_rates(binaries, clock, gguf, flash, rounds))
-            print_row(f"llama.cpp, {gguf.stem}, flash attention {flash}", peers[-1])
+            baselines.append(baseline_rates(binaries, clock, gguf, flash, rounds))
+            print_row(f"llama.cpp, {gguf.stem}, flash attention {flash}", baselines[-1])
     runner = ModelRunner(model_dir, "cpu")
     runner.allocate(NUM_BLOCKS, BLOCK_SIZE)
     ours = our_rates(runner, rounds)
     print_row(f"warmslot, auto ({runner.dtype})", ours)
-    best = tuple(map(max, zip(*peers, strict=True)))
+    best = tuple(map(max, zip(*baselines, strict=True)))
     print_row("warmslot over llama.cpp's best", ratios(ours, best), "{:.2f}x")
     gflops, gigabytes = engine.product_gflops(), memory_gigabytes()
     limit = limits(runner, gflops, gigabytes)

@@ -70,18 +70,18 @@ def main() -> None:
     )
     print("| Server | Seconds | Requests | Prompt tokens | Cached | Output tokens |")
     print("|---|---|---|---|---|---|")
-    peers = {}
+    baselines = {}
     for gguf in args.gguf:
         for flags in args.flags:
             name = f"llama-server, {gguf.name} {flags}"
             with start_peer(
                 args.llama_server.absolute(), gguf.absolute(), args.dialogues, flags
             ) as server:
-                peers[name] = measure(name, server, dialogues, workload)
+                baselines[name] = measure(name, server, dialogues, workload)
     with serve_run(model=args.model) as server:
         ours = measure("warmslot", server, dialogues, workload)
-    best = min(peers, key=peers.__getitem__)
-    print(f"\nwarmslot takes {ours / peers[best]:.2f} of the time of the best peer: {best}")
+    best = min(baselines, key=baselines.__getitem__)
+    print(f"\nwarmslot takes {ours / baselines[best]:.2f} of the time of the best baseline: {best}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Our replicas and API behind Ray's own `PrefixCacheAffinityRouter`, as a peer to measure.
+"""Our replicas and API behind Ray's own `PrefixCacheAffinityRouter`, as a baseline to measure.
 
 serve run benchmarks.ray_prefix_app:app key=value … [imbalanced_threshold=10]
 """

@@ -25,7 +25,7 @@ from deployments.replay.bench import Json, Outcome, Workload, replay
 from deployments.replay.readers import read_dialogues, read_trace
 from deployments.replay.report.summary import summarise
 from deployments.replay.report.table import print_rows
-from deployments.replay.simulation.scenario import Setup
+from deployments.replay.simulation.scenario import Scenario
 from deployments.replay.simulation.simulator import simulate
 from deployments.replay.trace import Trace
 
@@ -87,8 +87,10 @@ def measure_speed(server: Server, num_tokens: int, num_steps: int = 16) -> tuple
 def predict(server: Server, folder: Path, outcome: Outcome, cache_tokens: int) -> str:
     trace = read_recording(folder, len(outcome.samples))
     rate, step_s = measure_speed(server, int(statistics.mean(r.num_tokens for r in trace.requests)))
-    setup = Setup(replicas=REPLICAS, cache_tokens=cache_tokens, prefill_rate=rate, step_s=step_s)
-    predicted = summarise(simulate(trace, setup))["hit_rate"]
+    scenario = Scenario(
+        replicas=REPLICAS, cache_tokens=cache_tokens, prefill_rate=rate, step_s=step_s
+    )
+    predicted = summarise(simulate(trace, scenario))["hit_rate"]
     real = outcome.figures()["hit_rate"]
     distinct = len({block for r in trace.requests for block in r.hashes}) * trace.block_size
     return (

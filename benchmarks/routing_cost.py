@@ -9,9 +9,10 @@ from functools import partial
 from statistics import median
 
 from cache.chunks import ChunkPlanner
-from cache.events import Slot, Stored
+from cache.events import Stored
 from cache.hashing import BlockHasher
 from cache.rates import Rates
+from cache.slots import Slot
 from router.messages import Load, Update
 from router.policy import Prompt
 from router.pricing import Warmslot

@@ -11,11 +11,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.server import MODEL
+from cache.bookkeeping import Bookkeeping
 from cache.hashing import BlockHasher
+from cache.options import CacheOptions
+from cache.rates import MIN_MEASURED_TOKENS
 from deployments.api.served_model import ServedModel
 from deployments.config import Settings
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
-from deployments.engines.state import CacheOptions, ReplicaState
+from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.protocol import Request
 from deployments.startup.model_files import fetch_model
@@ -41,9 +44,10 @@ def repeating_questions() -> dict[str, list[str]]:
 
 class Decoder:
     def __init__(self, runner: ModelRunner, speculation: bool) -> None:
-        self._runner, self._state = runner, ReplicaState(HASHER, CacheOptions())
+        self._runner = runner
+        self._state = ReplicaState(HASHER, CacheOptions(), NUM_BLOCKS, Bookkeeping())
         limits = Limits(1, 256, speculation=speculation)
-        self._scheduler = Scheduler(NUM_BLOCKS, self._state, limits, runner.kv.move)
+        self._scheduler = Scheduler(self._state, limits, runner.kv.move)
 
     def run(self, request: Request) -> tuple[int, float]:
         """Return the tokens after the first, and the CPU seconds that they took."""
@@ -58,7 +62,7 @@ class Decoder:
             [span], spent = step.spans, time.thread_time() - began
             if span.start >= len(request.prompt):
                 num_tokens, seconds = num_tokens + len(results[0].tokens), seconds + spent
-            elif len(span.tokens) >= 64:
+            elif len(span.tokens) >= MIN_MEASURED_TOKENS:
                 self._state.rates.computed(len(span.tokens), spent)
         return num_tokens, seconds
 

@@ -12,7 +12,8 @@ _MAX_SAMPLES = 32_768
 class CapacityModel:
     """Runs a miniature LRU cache for each scale, on the blocks whose hash falls in a fixed range.
 
-    It estimates misses, not hits: a block in every prompt would skew hits, in the sample or out.
+    It counts misses and not hits. A block that is in every prompt makes up many of the hits, so
+    their estimate would depend on whether that one block is in the sample.
     """
 
     def __init__(self, num_blocks: int, block_size: int, max_samples: int = _MAX_SAMPLES) -> None:

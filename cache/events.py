@@ -13,55 +13,42 @@ Tier = Literal["device", "ram", "disk"]
 Source = Literal[Tier, "peer"]
 
 
+class Event:
+    """One of the classes below, or a `Slot` in its new state."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Stored:
+class Stored(Event):
     tier: Tier
     hashes: Sequence[BlockHash]
 
 
 @dataclass(frozen=True, slots=True)
-class Removed:
+class Removed(Event):
     tier: Tier
     hashes: Sequence[BlockHash]
     evicted: bool = True  # by this replica, to make room; else found to be gone
 
 
 @dataclass(frozen=True, slots=True)
-class Cleared:
+class Cleared(Event):
     tier: Tier
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
-    """The new state of a slot: an expiring lease on one conversation's chain of blocks."""
-
-    number: int
-    chain: Sequence[BlockHash] = ()  # the last prompt, then its answer
-    num_prompt_blocks: int = 0
-    turns: int = 0
-    num_requests: int = 0
-    last_used: float = 0.0
-    lease_end: float = float("-inf")
-
-    def is_free(self, now: float) -> bool:
-        return not self.num_requests and self.lease_end <= now
-
-
-@dataclass(frozen=True, slots=True)
-class Accepted:
+class Accepted(Event):
     """From here on, the replica's own figures for its load include this request."""
 
     request_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class Prefilled:
+class Prefilled(Event):
     """Whatever this request will cache of its prompt has been announced."""
 
     request_id: str
-
-
-Event = Stored | Removed | Cleared | Slot | Accepted | Prefilled
 
 
 class EventLog:

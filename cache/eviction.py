@@ -41,7 +41,8 @@ class EvictionQueue:
     """Blocks that nobody is using, ordered by the later of their last use and their lease's end.
 
     So unleased blocks go first, least recently used first, and then the lease that ends first.
-    A head is used and leased whenever its tail is, and a tie takes the tail.
+    Using or leasing a block does the same to all before it. Since a tie evicts the deeper block,
+    no block is ever left without its prefix.
     """
 
     def __init__(self, leases: Leases) -> None:

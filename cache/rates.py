@@ -6,8 +6,11 @@ from cache.events import Source
 
 # Until a replica has computed anything, any copy that works is taken to be worth making.
 UNMEASURED_COMPUTE = 0.01
+# A smaller step is bound by reading the weights, and says little about the speed of prefill.
+MIN_MEASURED_TOKENS = 64
 _MEMORY = 0.8  # the weight that earlier measurements keep at each new one
-# A source that was slow is not used, so not measured. Trust returns, and it gets another try.
+# A slow source is not used, and so is never measured again. Its recorded time therefore halves
+# at this interval, until it looks quick enough for another try.
 _HALF_LIFE_SECONDS = 120
 
 

@@ -2,17 +2,33 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import log2
 
-from cache.events import Event, EventLog, Slot
+from cache.events import Event, EventLog
 from cache.eviction import Leases
 from cache.hashing import BlockHash, count_shared
 
 # The length of an answer says something about whether its conversation goes on.
 OUTPUT_EDGES = (32, 128, 256, 512)
-# A prompt's blocks are safe while it runs, and this covers its wait for admission.
+# A running request holds its blocks. This first, short lease protects them while it is queued.
 _WAITING_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Slot(Event):
+    """An expiring lease on one conversation's blocks. Each new state is announced as an event."""
+
+    number: int
+    chain: Sequence[BlockHash] = ()  # the last prompt, then its answer
+    num_prompt_blocks: int = 0
+    turns: int = 0
+    num_requests: int = 0
+    last_used: float = 0.0
+    lease_end: float = float("-inf")
+
+    def is_free(self, now: float) -> bool:
+        return not self.num_requests and self.lease_end <= now
 
 
 def lease_seconds(turns: int, num_output: int, learned: Sequence[float]) -> float:
@@ -24,12 +40,14 @@ def lease_seconds(turns: int, num_output: int, learned: Sequence[float]) -> floa
 
 def taken(slot: Slot, prompt: Sequence[BlockHash], continues: bool, now: float) -> Slot:
     """Return the state of a slot once a request with this prompt holds it."""
-    turns = slot.turns + (not slot.num_requests) if continues else 1  # A sibling is no return.
+    # A request that joins a busy slot, such as another choice, is not a further turn.
+    turns = slot.turns + (not slot.num_requests) if continues else 1
     slot = replace(slot, turns=turns, num_requests=slot.num_requests + 1, last_used=now)
     lease_end = now + _WAITING_SECONDS
     if continues:
         lease_end = max(lease_end, slot.lease_end)
-    if continues and len(prompt) < slot.num_prompt_blocks:  # A contained prompt shortens nothing.
+    if continues and len(prompt) < slot.num_prompt_blocks:
+        # The prompt is a prefix of the slot's last one, so the slot keeps the longer chain.
         return replace(slot, lease_end=lease_end)
     return replace(slot, chain=prompt, num_prompt_blocks=len(prompt), lease_end=lease_end)
 

@@ -21,8 +21,8 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from cache.hashing import BlockHasher, HashName
+from cache.options import CacheOptions
 from cache.tiers.store import TierLimits
-from deployments.engines.state import CacheOptions
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -1,5 +1,5 @@
 # Qwen3-8B on every GPU, one replica each: serve run deployments/gpu.yaml
-# docs/cluster.md says what to change. This file has not been run on a GPU.
+# docs/cluster.md says what to change.
 http_options:
   host: 127.0.0.1 # Serve's default is every address, so set a key first: docs/security.md.
   port: 8000

@@ -19,8 +19,7 @@ from deployments import proxy
 from deployments.app import bind, count_gpus, resolve
 from deployments.config import API_KEY, LocalSettings, Settings, StartupError, parse_settings
 from deployments.engines.torch_engine.model.weights import weight_files
-from deployments.ingress.auth import NO_KEY_WARNING, is_loopback
-from deployments.ingress.keys import Keys
+from deployments.ingress.auth import NO_KEY_WARNING, Keys, is_loopback
 from deployments.ingress.listener import bind_port
 from deployments.startup.model_files import fetch_model
 from deployments.startup.private_ray import private_ray

@@ -1,4 +1,4 @@
-"""A registry that exports every known label value from the start."""
+"""What the metrics of the ingress and of the replicas have in common. See docs/metrics.md."""
 
 from collections.abc import Iterable
 from itertools import product
@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+TIER_BYTES = "warmslot_kv_tier_bytes"
 LATENCY = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 900)
 _Family = TypeVar("_Family", Counter, Histogram)
 

@@ -1,17 +1,13 @@
-"""What passes between the API and an engine: token ids, never text."""
+"""What passes between the ingress and a replica: token ids, never text."""
 
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from prometheus_client.core import Metric
-
-from cache.chunks import Chunk, Peer
+from cache.chunks import Peer
 from cache.events import Source
 from cache.hashing import BlockHash
-from cache.tiers.store import ChunkStore
-from router.messages import Load
-from router.misses import Cause, Findings
+from router.misses import Cause, Lookup
 from router.slot_choice import Reason
 
 FinishReason = Literal["stop", "length"]
@@ -37,10 +33,6 @@ class InvalidRequestError(EngineError):
     """The engine refuses this request, for a reason that the ingress could not know."""
 
 
-class UnsupportedModelError(ValueError):
-    """The model needs something that the engine does not implement. The message names it."""
-
-
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """The fields mean what they do in vLLM. Every default leaves the model's logits alone."""
@@ -55,9 +47,8 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     min_tokens: int = 0  # before any of the request's stop tokens can come
-    grammar: str | None = (
-        None  # in llguidance's Lark; the answer ends in a stop token once it is met
-    )
+    # In llguidance's Lark. Once it is met, the answer ends in a stop token.
+    grammar: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +73,6 @@ class Request:
         return not (self.follows or self.output)
 
 
-def fit(request: Request, max_context: int) -> Request:
-    """Cut the answer short on a replica that has less room than the ingress assumed."""
-    room = max_context - len(request.prompt)
-    if room < 1:
-        raise InvalidRequestError(f"This replica's maximum context length is {max_context} tokens.")
-    if room <= len(request.output):
-        raise EngineError(f"The answer has outgrown this replica's {max_context} tokens.")
-    return replace(request, max_tokens=min(request.max_tokens, room))
-
-
 @dataclass(frozen=True, slots=True)
 class Logprob:
     """Under the model's own distribution, before any processor or temperature."""
@@ -100,18 +81,29 @@ class Logprob:
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
-@dataclass(slots=True)
-class Start:
-    """Where a request runs, and what it found there."""
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """An engine's report on a prompt that it has computed. It never leaves the replica."""
 
     found: dict[Source, int]  # prompt tokens that needed no computing, by where they came from
-    findings: Findings = field(default_factory=Findings)
-    # The replica adds the next four.
+    lookup: Lookup = field(default_factory=Lookup)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second token on
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.found.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Where a request runs, and what it found there. The replica makes it from the `Prefill`."""
+
+    found: dict[Source, int]
     replica: str = ""
     slot: int | None = None
-    reason: Reason = "none"
+    reason: Reason = "none"  # why it got that slot
     missed: dict[Cause, int] = field(default_factory=dict)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second token on
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     @property
     def cached_tokens(self) -> int:
@@ -124,8 +116,9 @@ class Delta:
 
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # on the last delta only
-    start: Start | None = None  # on the first delta only
+    start: Start | None = None  # on the first delta from a replica
     logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if asked for
+    prefill: Prefill | None = None  # on the first delta from an engine, in place of `start`
 
     def absorb(self, later: "Delta") -> None:
         self.tokens += later.tokens
@@ -137,37 +130,3 @@ class Engine(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Stream the answer, or raise `EngineError`. Closing the stream aborts the request."""
         ...
-
-
-class LocalEngine(Engine, Protocol):
-    """An engine in this process, as its replica sees it."""
-
-    max_context: int
-    store: ChunkStore
-    stall_seconds: float  # without a step, after which it is taken to hang
-
-    @property
-    def num_preemptions(self) -> int: ...
-
-    @property
-    def num_waiting(self) -> int: ...
-
-    def load(self) -> Load: ...
-
-    def own_metrics(self) -> list[Metric]:
-        """Return the metrics that the engine keeps under its own names."""
-        ...
-
-    async def export(self, chunk: Chunk) -> bytes | None:
-        """Return a chunk straight from the device, if the engine can."""
-        ...
-
-    async def clear(self) -> None:
-        """Forget what the device has cached."""
-        ...
-
-    async def check_health(self) -> None:
-        """Raise if the engine can no longer serve."""
-        ...
-
-    def close(self) -> None: ...

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from cache.hashing import BlockHash, count_held
-from router.leasing import Use
+from router.leasing import Access
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Ancestry:
     num_seen: int  # leading blocks that an earlier prompt had too
     forks: list[Fork]  # from the start of the prompt on
     num_ended_here: int  # earlier prompts that end with the last block seen
-    last_use: Use | None  # of that block
+    last_access: Access | None  # of that block
 
     @property
     def num_common(self) -> int:
@@ -30,7 +30,7 @@ class Ancestry:
 
 @dataclass
 class _Generation:
-    blocks: dict[BlockHash, Use] = field(default_factory=dict)
+    blocks: dict[BlockHash, Access] = field(default_factory=dict)
     # How many prompts end at a block that none goes beyond.
     tips: dict[BlockHash, int] = field(default_factory=dict)
 
@@ -54,7 +54,9 @@ class History:
             num_seen, forks, num_ended, self._new.blocks.get(last) or self._old.blocks[last]
         )
 
-    def record(self, prompt: Sequence[BlockHash], ancestry: Ancestry, use: Use, now: float) -> None:
+    def record(
+        self, prompt: Sequence[BlockHash], ancestry: Ancestry, access: Access, now: float
+    ) -> None:
         seen = prompt[: ancestry.num_seen]
         for earlier, blocks in groupby(
             map(self._new.blocks.get, seen, map(self._old.blocks.get, seen))
@@ -67,7 +69,7 @@ class History:
             self._new.tips[prompt[-1]] = 1
         elif ancestry.num_ended_here:
             self._new.tips[prompt[-1]] = ancestry.num_ended_here + 1
-        self._new.blocks.update(dict.fromkeys(prompt, use))
+        self._new.blocks.update(dict.fromkeys(prompt, access))
         if len(self._new.blocks) > self._horizon:
             self._new, self._old = _Generation(), self._new
             kept = self._old.blocks

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Slot, Stored, Tier
+from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Stored, Tier
 from cache.hashing import BlockHash, count_held
 from cache.rates import Rates
+from cache.slots import Slot
 from router.messages import Load, Update
 from router.misses import Evictions
 

@@ -18,21 +18,21 @@ NEW_TOKEN_EDGES = (512, 2048, 8192, 32768)
 PAUSE_EDGES = (0, 30, 120)  # seconds since the last turn ended; negative for a first turn
 _SHAPE = tuple(len(e) + 1 for e in (TURN_EDGES, NEW_TOKEN_EDGES, PAUSE_EDGES, OUTPUT_EDGES))
 _AGES = (2, 8, 16, 30, 45, 60, 90, 120, 180, 240, 360, 480, 720, 1200, 2400, 3600)
-_ERAS = (slice(1, 6), slice(6, None))  # A feature can make a return sooner, and not just likelier.
+_ERAS = (slice(1, 6), slice(6, None))  # Early and late returns are fitted apart.
 _TREND_ERAS = (slice(0, 4), slice(4, 7), slice(7, None))
 
 _REFIT_EVERY = 50  # requests
 _MIN_RETURNS = 15  # before the fixed rule gives way
-_PRIOR = 10.0  # returns' worth of belief that a feature, or a trend, makes no difference
+_PRIOR = 10.0  # returns' worth of evidence that a feature, or a trend, makes no difference
 _MEMORY = 0.99  # the weight that observations keep at each refit
 _RECENT_MEMORY = 0.7  # the same for the trend
-_TURN_PRIOR = np.sqrt([1, 2, 3.5, 6.5, 14]) * 0.8  # Who has come back often will again.
+_TURN_PRIOR = np.sqrt([1, 2, 3.5, 6.5, 14]) * 0.8  # Long conversations tend to go on.
 
 Floats = NDArray[np.float64]
 
 
 @dataclass(eq=False, slots=True)
-class Use:
+class Access:
     """One request, as the last to have used its blocks."""
 
     turns: int
@@ -62,19 +62,19 @@ class LeaseLearner:
         self._blocks = np.zeros(_SHAPE)  # what each kind brought to the cache, in `_seconds`
         self._seconds = 0.0
         self._last_end: float | None = None
-        self._ageing: list[deque[Use]] = [deque(maxlen=50_000) for _ in _AGES]
+        self._ageing: list[deque[Access]] = [deque(maxlen=50_000) for _ in _AGES]
         self._count = 0
 
     def leases(self, kind: tuple[int, ...]) -> tuple[float, ...]:
         """Return seconds for each length of answer, or nothing while too little is known."""
         return () if self._table is None else tuple(self._table[kind].tolist())
 
-    def observe(self, use: Use, num_output: int, capacity: int, now: float) -> None:
+    def observe(self, access: Access, num_output: int, capacity: int, now: float) -> None:
         """Note a request's end. `capacity` is the blocks that leases can have in all."""
-        use.kind, use.ended = (*use.kind, bisect_right(OUTPUT_EDGES, num_output)), now
-        if use.num_blocks:
-            self._ageing[0].append(use)
-        self._blocks[use.kind] += use.num_unclaimed
+        access.kind, access.ended = (*access.kind, bisect_right(OUTPUT_EDGES, num_output)), now
+        if access.num_blocks:
+            self._ageing[0].append(access)
+        self._blocks[access.kind] += access.num_unclaimed
         self._seconds += min(now - (self._last_end or now), _AGES[-1])
         self._last_end = now
         self._count += 1
@@ -89,18 +89,24 @@ class LeaseLearner:
             self._seconds *= _RECENT_MEMORY
 
     def _tally(self, now: float) -> None:
-        """Count a request for an age only once it is past it, or early returns would dominate."""
-        for age, uses in enumerate(self._ageing):
-            while uses and now - (uses[0].ended or 0) >= _AGES[age]:
-                use = uses.popleft()
-                later = sum(count for index, count in use.claims if index > age)
-                reused = sum(count for index, count in use.claims if index == age)
-                shares = np.array([use.num_unclaimed + later + reused, reused]) / use.num_blocks
-                self._at_risk[use.kind][age] += shares[0]
-                self._reused[use.kind][age] += shares[1]
-                self._recent[use.kind][age] += shares
-                if age + 1 < len(_AGES) and use.num_unclaimed + later:
-                    self._ageing[age + 1].append(use)
+        """Count each request at every age that it has passed.
+
+        A return is seen at once, but its absence only when the age is over. Counting both then
+        keeps returns from looking more common than they are.
+        """
+        for age, accesses in enumerate(self._ageing):
+            while accesses and now - (accesses[0].ended or 0) >= _AGES[age]:
+                access = accesses.popleft()
+                later = sum(count for index, count in access.claims if index > age)
+                reused = sum(count for index, count in access.claims if index == age)
+                shares = (
+                    np.array([access.num_unclaimed + later + reused, reused]) / access.num_blocks
+                )
+                self._at_risk[access.kind][age] += shares[0]
+                self._reused[access.kind][age] += shares[1]
+                self._recent[access.kind][age] += shares
+                if age + 1 < len(_AGES) and access.num_unclaimed + later:
+                    self._ageing[age + 1].append(access)
 
     def _refit(self, capacity: int) -> None:
         hazards, (at_risk, reused) = self._hazards(), np.moveaxis(self._recent, -1, 0)
@@ -109,7 +115,8 @@ class LeaseLearner:
             expected = (hazards * at_risk)[..., era].sum()
             trends.append((reused[..., era].sum() + _PRIOR) / (expected + _PRIOR))
             hazards[..., era] *= trends[-1]
-        # A long lease cannot be taken back. While quick returns surprise us, leave more to LRU.
+        # If quick returns are more common than the fit expects, the traffic is changing. A lease
+        # cannot be taken back, so lease less of the cache and leave the rest to LRU.
         leasable = capacity / max(1, trends[0]) ** 2
         self._table = _best_leases(hazards.clip(max=0.99), self._blocks / self._seconds, leasable)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from cache.chunks import Peer
 from cache.events import Event
 from cache.rates import Rates
-from router.misses import Belief
+from router.misses import Prediction
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,5 +45,5 @@ class Proposal:
     slot: int | None = None
     num_common: int = 0  # leading blocks that other conversations share
     peer: Peer | None = None  # who has more of the prompt
-    belief: Belief = field(default_factory=Belief)
+    prediction: Prediction = field(default_factory=Prediction)
     leases: tuple[float, ...] = ()  # learned seconds, for each length of answer

@@ -10,7 +10,7 @@ Cause = Literal["partial", "load_failed", "bypassed", "stale", "misrouted", "evi
 
 
 @dataclass(frozen=True, slots=True)
-class Belief:
+class Prediction:
     """How many of a prompt's leading blocks the router took to be where."""
 
     here: int = 0
@@ -19,7 +19,7 @@ class Belief:
 
 
 @dataclass(frozen=True, slots=True)
-class Findings:
+class Lookup:
     """How far into a prompt, in blocks, the replica's own cache reached at admission."""
 
     available: int = 0  # on its device or in its tiers
@@ -27,16 +27,16 @@ class Findings:
 
 
 def attribute(
-    num_tokens: int, num_cached: int, findings: Findings, belief: Belief, block_size: int
+    num_tokens: int, num_cached: int, lookup: Lookup, prediction: Prediction, block_size: int
 ) -> dict[Cause, int]:
     """Give each computed token the first cause that fits. Every cause covers a prefix."""
     reusable = (num_tokens - 1) // block_size
     reaches: list[tuple[Cause, int]] = [
-        ("load_failed", findings.planned),
-        ("bypassed", findings.available),
-        ("stale", belief.here),
-        ("misrouted", belief.elsewhere),
-        ("evicted", belief.ever),
+        ("load_failed", lookup.planned),
+        ("bypassed", lookup.available),
+        ("stale", prediction.here),
+        ("misrouted", prediction.elsewhere),
+        ("evicted", prediction.ever),
         ("new", reusable),
     ]
     missed: dict[Cause, int] = {"partial": num_tokens - max(num_cached, reusable * block_size)}

@@ -15,8 +15,8 @@ UNCACHED_WEIGHT = 4
 REQUEST_COST = 160  # sharing the steps with one more request, over the length of an answer
 LEASE_COST = 40  # a conversation under lease, which will probably be back
 COPY_COST = 0.5  # the cache space that a second copy of a token takes
-OVERTAKEN = 0.2  # a queued token that this request will overtake, unless that one has aged
-_MAX_LEAD = 16  # in leases, that counts; or a new replica would be flooded
+OVERTAKEN = 0.2  # a queued token of a longer prompt, which goes first only if it has waited long
+_MAX_LEAD = 16  # Only so many more leases count, or a new replica would get every conversation.
 
 
 class Warmslot(Policy):
@@ -37,7 +37,8 @@ class _Pricing:
         rates = [replica.rates.prefill for replica, _ in situation.matches]
         self._typical = median(filter(None, rates)) if any(rates) else UNMEASURED_COMPUTE
         forks = list(ancestry.forks)
-        if ancestry.num_seen == len(situation.prompt.hashes):  # Prompts also part in a last block.
+        # Prompts with the same whole blocks can still differ in their last few tokens.
+        if ancestry.num_seen == len(situation.prompt.hashes):
             forks.append(Fork(ancestry.num_seen, ancestry.num_ended_here))
         # From the end of the prompt backwards: each stretch, and how many share it.
         self._ends = [fork.num_blocks for fork in forks]
@@ -51,7 +52,8 @@ class _Pricing:
     def cost(self, replica: ReplicaIndex, match: Match) -> float:
         rates, size = replica.rates, self._situation.block_size
         compute = rates.prefill or self._typical
-        if 0.5 < compute / self._typical < 2:  # Equal replicas differ this much by their prompts.
+        # Equal replicas measure speeds this far apart, just from getting different prompts.
+        if 0.5 < compute / self._typical < 2:
             compute = self._typical
         copying, start = 0.0, match.expected
         for stop, seconds in (

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from cache.chunks import ChunkPlanner, Peer
 from router.history import Ancestry, History
 from router.index import Match, ReplicaIndex
-from router.leasing import LeaseLearner, Use, kind_of
+from router.leasing import Access, LeaseLearner, kind_of
 from router.messages import Proposal
-from router.misses import Belief, Evictions
+from router.misses import Evictions, Prediction
 from router.policy import Policy, Prompt, Situation
 from router.slot_choice import SlotChoice, SlotChooser
 
-_CROWD = 16  # conversations under one prefix, from which it is a system prompt and no document
+_CROWD = 16  # A prefix that so many conversations share is taken for a system prompt.
 
 
 @dataclass(slots=True)
@@ -29,15 +29,15 @@ class Decision:
     chosen: Candidate
     slot: SlotChoice
     peer: Peer | None
-    belief: Belief
+    prediction: Prediction
     predicted_tokens: int  # that need no computing
-    use: Use
+    access: Access
     leases: tuple[float, ...]
 
     @property
     def proposal(self) -> Proposal:
         return Proposal(
-            self.slot.number, self.ancestry.num_common, self.peer, self.belief, self.leases
+            self.slot.number, self.ancestry.num_common, self.peer, self.prediction, self.leases
         )
 
 
@@ -89,7 +89,7 @@ class Router:
         slots, replica_now = chosen.replica.slots, now + chosen.replica.clock_offset
         elsewhere = max((c.match.held for c in candidates if c is not chosen), default=0)
         ever = self._evictions.reach(prompt.hashes, max(chosen.match.held, elsewhere), width)
-        use = _new_use(prompt, ancestry, size, now)
+        access = _new_access(prompt, ancestry, size, now)
         return Decision(
             prompt,
             ancestry,
@@ -97,17 +97,17 @@ class Router:
             chosen,
             self._chooser.choose(slots, prompt.hashes, ancestry.num_common, replica_now),
             peer,
-            Belief(chosen.match.held, elsewhere, ever),
+            Prediction(chosen.match.held, elsewhere, ever),
             min(num_found, (prompt.num_tokens - 1) // size) * size,
-            use,
-            self._learner.leases(use.kind),
+            access,
+            self._learner.leases(access.kind),
         )
 
     def commit(self, decision: Decision, now: float) -> None:
-        """Count the request as placed, so that a burst of its siblings finds it."""
+        """Count the request as placed, so that others with its prefix find it at once."""
         prompt, replica, match = decision.prompt, decision.chosen.replica, decision.chosen.match
         if not prompt.follows:
-            self._history.record(prompt.hashes, decision.ancestry, decision.use, now)
+            self._history.record(prompt.hashes, decision.ancestry, decision.access, now)
         num_uncached = prompt.num_tokens - decision.predicted_tokens
         replica.promise(prompt.request_id, prompt.hashes[match.confirmed :], num_uncached)
         self._policy.placed(prompt, replica.id, num_uncached)
@@ -119,20 +119,20 @@ class Router:
         self._policy.ended(decision.prompt, decision.chosen.replica.id)
         if self._learns and not decision.prompt.follows:
             capacity = sum(r.capacity - r.load.used_blocks for r in self.replicas.values())
-            self._learner.observe(decision.use, num_output, int(self._share * capacity), now)
+            self._learner.observe(decision.access, num_output, int(self._share * capacity), now)
 
     def forget_history(self) -> None:
         self._history = History()
         self._evictions.clear()
 
 
-def _new_use(prompt: Prompt, ancestry: Ancestry, block_size: int, now: float) -> Use:
-    turns, pause, last = 1, -1.0, ancestry.last_use
+def _new_access(prompt: Prompt, ancestry: Ancestry, block_size: int, now: float) -> Access:
+    turns, pause, last = 1, -1.0, ancestry.last_access
     # A return reuses most of an earlier prompt. Sharing just a system prompt with it is none.
     if last and 2 * ancestry.num_seen > last.num_blocks and _is_own(ancestry):
         turns, pause = last.turns + 1, now - (now if last.ended is None else last.ended)
     kind = kind_of(turns, prompt.num_tokens - ancestry.num_seen * block_size, pause)
-    return Use(turns, kind, len(prompt.hashes), len(prompt.hashes))
+    return Access(turns, kind, len(prompt.hashes), len(prompt.hashes))
 
 
 def _is_own(ancestry: Ancestry) -> bool:

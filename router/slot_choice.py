@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cache.events import Slot
 from cache.hashing import BlockHash, count_shared
+from cache.slots import Slot
 
 Reason = Literal["continued", "similar", "free", "lru", "none"]
 

@@ -6,16 +6,20 @@ from dataclasses import replace
 from itertools import count
 from zlib import crc32
 
+from cache.bookkeeping import Bookkeeping
 from cache.hashing import BlockHasher
+from cache.options import CacheOptions
 from cache.tiers.copying import restore_chunks, save_chunk
 from cache.tiers.interface import ChunkSpec
 from cache.tiers.store import ChunkStore, TierLimits
+from deployments.engines.lifecycle import RequestLifecycle
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
 from deployments.engines.scheduling.step import Result
 from deployments.engines.scheduling.transfers import Save
-from deployments.engines.state import CacheOptions, ReplicaState
-from deployments.protocol import Request
-from deployments.replica.metrics import ReplicaMetrics
+from deployments.engines.state import ReplicaState
+from deployments.prometheus import Metrics
+from deployments.protocol import EngineError, Request
+from deployments.replica.tier_metrics import TierMetrics
 from router.messages import Proposal
 
 _ids = count()
@@ -65,34 +69,42 @@ class ToyReplica:
     ):
         self.hasher = BlockHasher(block_size, algorithm)
         options = CacheOptions(chunk_size, slots, similarity, ram_similarity)
-        self.state = state = ReplicaState(self.hasher, options)
-        self.metrics = ReplicaMetrics(state)
-        self.store = state.tiers = ChunkStore(
+        bookkeeping, self.metrics = Bookkeeping(), Metrics()
+        self.store = ChunkStore(
             ChunkSpec(bytes(32), chunk_size, 4),
             TierLimits(ram_chunks * chunk_size * 4, *disk),
-            *(state.lock, state.log, state.leases, self.metrics),
+            bookkeeping,
+            TierMetrics(self.metrics, bookkeeping, chunk_size // block_size),
         )
+        self.state = ReplicaState(self.hasher, options, num_blocks, bookkeeping, self.store)
         limits = Limits(**{"max_running": 64, "max_batch_tokens": 256} | limits)
-        self.scheduler = Scheduler(num_blocks, state, limits, self._move)
+        self.scheduler = Scheduler(self.state, limits, self._move)
+        self.lifecycle = RequestLifecycle("toy", self.state, self.scheduler.transfers.spill)
         self.pool = self.scheduler.pool
         self.memory = [[None] * block_size for _ in range(num_blocks)]
         self.copies_at_once = True
         self.now = 0.0
-        self.visits, self.starts, self.outputs = {}, {}, defaultdict(list)
+        self.active, self.starts, self.outputs = {}, {}, defaultdict(list)
         self.num_computed = 0
 
     def submit(self, request, proposal=Proposal()):  # noqa: B008
-        request = replace(request, peer=request.peer or proposal.peer)
-        self.scheduler.add(request, self.now)
-        self.visits[request.id] = visit = self.state.accept(request, proposal, self.now)
-        return visit
+        if request.peer:
+            proposal = replace(proposal, peer=request.peer)
+        active = self.lifecycle.accept(request, proposal, self.now)
+        try:
+            self.scheduler.add(active.request, self.now)
+        except EngineError:
+            self.lifecycle.finish(active, self.now)
+            raise
+        self.active[request.id] = active
+        return active
 
     def add(self, prompt, max_tokens=1, **fields):
         return self.submit(make_request(self.hasher, prompt, max_tokens, **fields)).request.id
 
     def abort(self, request_id):
         self.scheduler.remove(request_id, self.now)
-        self.state.finish(self.visits.pop(request_id), self.outputs[request_id], self.now)
+        self.lifecycle.finish(self.active.pop(request_id), self.now)
 
     def step(self, meanwhile=lambda: None):
         step = self.scheduler.plan(self.now)
@@ -100,18 +112,18 @@ class ToyReplica:
         results = [self._compute(span) for span in step.spans]
         self.now += 0.01
         for request_id, delta in self.scheduler.commit(step, results, self.now).items():
+            delta = self.lifecycle.advance(self.active[request_id], delta, self.now)
             self.outputs[request_id] += delta.tokens
             if delta.start:
                 self.starts[request_id] = delta.start
-                self.state.begin(self.visits[request_id], delta.start)
             if delta.finish_reason:
-                self.abort(request_id)
+                del self.active[request_id]
         if self.copies_at_once:
             self.copy()
         return step
 
     def copy(self):
-        """Carry out the transfers that are due."""
+        """Carry out the transfers that are pending."""
         while transfers := self.scheduler.transfers.take():
             for transfer in transfers:
                 (self._save if isinstance(transfer, Save) else self._restore)(transfer)
@@ -123,7 +135,7 @@ class ToyReplica:
 
     def drain(self):
         for _ in range(10_000):
-            if not self.visits:
+            if not self.active:
                 return
             self.step()
         raise AssertionError("some requests never end")

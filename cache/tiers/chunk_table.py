@@ -8,7 +8,7 @@ from cache.eviction import EvictionQueue, Leases
 from cache.hashing import BlockHash
 
 
-class Ledger:
+class ChunkTable:
     def __init__(self, tier: Tier, capacity: int, log: EventLog, leases: Leases) -> None:
         self.capacity = capacity
         self._tier: Tier = tier

@@ -14,14 +14,22 @@ logger = logging.getLogger(__name__)
 Copied = tuple[Source, int, float]  # where a chunk came from, the blocks used, the seconds taken
 
 
-class FrameStore(Protocol):
-    """A `ChunkStore`, in this process or in another."""
+class FrameSink(Protocol):
+    """The saving side of a `ChunkStore`, in this process or in another."""
 
-    arena: Arena
+    @property
+    def arena(self) -> Arena: ...
 
     def begin_save(self, chunk: Chunk) -> int | None: ...
 
     def end_save(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None: ...
+
+
+class FrameSource(Protocol):
+    """Its loading side."""
+
+    @property
+    def arena(self) -> Arena: ...
 
     def begin_load(
         self, chunk: Chunk, expected: Source, peer: str | None, seconds: float
@@ -31,7 +39,7 @@ class FrameStore(Protocol):
 
 
 def save_chunk(
-    store: FrameStore, chunk: Chunk, until: float, copy_out: Callable[[memoryview], int]
+    store: FrameSink, chunk: Chunk, until: float, copy_out: Callable[[memoryview], int]
 ) -> None:
     """`copy_out` fills a frame, and returns how many bytes it wrote."""
     if (frame := store.begin_save(chunk)) is None:
@@ -45,7 +53,7 @@ def save_chunk(
 
 
 def restore_chunks(
-    store: FrameStore,
+    store: FrameSource,
     restore: Restore,
     copy_in: Callable[[memoryview, Chunk, range], None],
     is_wanted: Callable[[], bool] = lambda: True,

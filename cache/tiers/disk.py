@@ -171,7 +171,7 @@ class DiskTier:
 
     def _evict(self, size: int, rank: tuple[float, int]) -> bool:
         victims = self.folder.make_room(size, rank)
-        # Another model's chunk of the same prompt has the same key, and is no news of ours.
+        # Another model's chunk of the same prompt has the same key, but is not in our index.
         if keys := [victim.key for victim in victims or () if victim.model == self._model]:
             with self._lock:
                 self.keys.difference_update(keys)
@@ -182,7 +182,7 @@ class DiskTier:
         self._evict(0, (math.inf, 0))  # The limit may be lower than at the last start.
 
     def _touch(self, untils: Sequence[tuple[BlockHash, float]]) -> None:
-        now, now_ns = time.monotonic(), time.time_ns()  # Read once, so that ties stay ties.
+        now, now_ns = time.monotonic(), time.time_ns()  # Read once, so equal times stay equal.
         for depth, (key, until) in enumerate(untils):
             if (name := self._name(key, depth)) in self.folder.files:
                 self.folder.keep(name, now_ns + int((until - now) * 1e9))

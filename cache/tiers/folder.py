@@ -42,7 +42,7 @@ class Folder:
             status = os.fstat(descriptor)
             if (stamp := (status.st_ino, status.st_mtime_ns)) != self._scanned:
                 self._scan()
-                # A folder's time is coarse, so only an old one shows that nothing has happened.
+                # Two changes within one tick leave the same time, so a recent one proves nothing.
                 self._scanned = stamp if time.time() - status.st_mtime > 2 else None
             yield
         finally:

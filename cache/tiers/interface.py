@@ -24,6 +24,11 @@ class ChunkSpec:
 class Tiers(Protocol):
     """The bookkeeping of the tiers. No method waits for I/O."""
 
+    @property
+    def capacity(self) -> int:
+        """The chunks that the largest tier holds."""
+        ...
+
     def locate(self, key: BlockHash) -> Tier | None:
         """Return the quickest tier that holds a chunk."""
         ...
@@ -38,6 +43,8 @@ class Tiers(Protocol):
 
 
 class NoTiers:
+    capacity = 0
+
     def locate(self, key: BlockHash) -> Tier | None:
         return None
 

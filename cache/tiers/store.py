@@ -7,16 +7,15 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from cache.bookkeeping import Bookkeeping
 from cache.chunks import Chunk
-from cache.events import EventLog, Source, Tier
-from cache.eviction import Leases
+from cache.events import Source, Tier
 from cache.hashing import BlockHash
-from cache.tiers.chunk_table import Ledger
+from cache.tiers.chunk_table import ChunkTable
 from cache.tiers.disk import DiskTier
 from cache.tiers.frames import Arena, FramePool
 from cache.tiers.interface import ChunkSpec, TierObserver
@@ -37,21 +36,25 @@ class TierLimits:
     disk_dir: Path = Path()
 
 
+def pull_nothing(peer: str, chunk: Chunk, seconds: float) -> None:
+    return None
+
+
 class ChunkStore:
-    """Safe from any thread. `lock` is the one that guards the log and the leases."""
+    """Safe to call from any thread."""
 
     def __init__(
         self,
         spec: ChunkSpec,
         limits: TierLimits,
-        lock: AbstractContextManager[object],
-        log: EventLog,
-        leases: Leases,
+        bookkeeping: Bookkeeping,
         observer: TierObserver,
+        pull: Pull = pull_nothing,
     ) -> None:
+        lock, log, leases = bookkeeping.lock, bookkeeping.log, bookkeeping.leases
         self.spec = spec
-        self.pull: Pull = lambda peer, chunk, seconds: None
-        self.ram = Ledger("ram", limits.ram_bytes // spec.num_bytes, log, leases)
+        self.pull = pull
+        self.ram = ChunkTable("ram", limits.ram_bytes // spec.num_bytes, log, leases)
         self.disk = None
         if limits.disk_bytes:
             self.disk = DiskTier(limits.disk_dir, limits.disk_bytes, spec, lock, log, observer)

@@ -18,8 +18,8 @@ async def read_json(scope: Scope, receive: Receive) -> bytes:
     if (declared := request.headers.get("content-length", "")).isdecimal():
         _check_size(float(declared))  # `int` refuses thousands of digits.
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
+    async for piece in request.stream():
+        body += piece
         _check_size(len(body))
     return bytes(body)
 

@@ -1,15 +1,18 @@
-"""All the choices of one request, run side by side."""
+"""The work that one HTTP request asks for: its choices, each run on the engine and read as text."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, Literal, Protocol
 
-from deployments.api.generation import Choice, Generation
-from deployments.api.observer import Observer
-from deployments.api.openai.endpoints import Job
-from deployments.api.openai.replies import Json
+from deployments.api.openai.writers import Json, Reply, Writer
+from deployments.api.served_model import ServedModel
+from deployments.api.text import Answer
+from deployments.api.validation import load_object
 from deployments.protocol import (
     Engine,
+    EngineError,
     FinishReason,
     Logprob,
     OverloadedError,
@@ -22,10 +25,94 @@ _RETRY_SECONDS = (0.05, 2.0)  # the first pause and the longest
 
 # Sends events, and is told whether they are the last.
 Emit = Callable[[str, bool], Awaitable[None]]
+Route = Literal["chat", "completions"]
 
 
-class Choices:
-    """Each prompt's first choice runs alone until it has a token, so the rest find it cached."""
+class Observer(Protocol):
+    """Keeps the API's metrics. It is called on the event loop, so no method may block."""
+
+    def first_token(self, seconds: float) -> None:
+        """A request got its first tokens, this long after it arrived."""
+
+    def next_tokens(self, seconds_each: float, count: int) -> None:
+        """`count` more tokens came together, and share the time since the ones before."""
+
+    def finished(self, route: Route, status: int, seconds: float) -> None:
+        """A request ended: with 499 if its client left, and 500 if its stream broke."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    request: Request
+    answer: Answer
+    writer: Writer
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request that passed every check, and the means to answer it."""
+
+    prompts: list[list[Choice]]  # the choices of each prompt
+    reply: Reply
+    stream: bool
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    route: Route
+    build_job: Callable[[dict[str, Any], ServedModel, str], Job]
+
+    def prepare(self, raw: bytes, model: ServedModel, request_id: str) -> Job:
+        """Parse, template, tokenise and hash, or raise `ApiError`. Too slow for the event loop."""
+        return self.build_job(load_object(raw), model, request_id)
+
+
+class Generation:
+    """One choice's run. Call `read` until its answer has ended, and `close` whatever happens."""
+
+    def __init__(
+        self, engine: Engine, request: Request, answer: Answer, observer: Observer, arrival: float
+    ) -> None:
+        self.answer = answer
+        self.start = Start({})  # The first `read` brings the real one.
+        self._deltas = engine.generate(request)
+        self._observer = observer
+        self._last_time = arrival
+        self._closed = False
+
+    async def read(self) -> str:
+        """Wait for the next delta and return its text, which may be empty."""
+        delta = await anext(self._deltas, None)
+        if delta is None:
+            raise EngineError("The engine ended the answer without finishing it.")
+        if delta.start:
+            self.start = delta.start
+        is_first = self.answer.num_tokens == 0
+        if count := len(delta.tokens):
+            now = perf_counter()
+            seconds, self._last_time = now - self._last_time, now
+            if is_first:
+                self._observer.first_token(seconds)
+            else:
+                self._observer.next_tokens(seconds / count, count)
+        text = self.answer.advance(delta)
+        if self.answer.finish_reason:
+            await self.close()  # Before the last write, which a slow client can hold up.
+        return text
+
+    async def close(self) -> None:
+        """Abort the request if it still runs."""
+        if not self._closed:
+            self._closed = True
+            # A client that leaves just now must not interrupt the engine's clean-up.
+            await asyncio.shield(self._deltas.aclose())
+
+
+class JobRunner:
+    """Runs a job's choices side by side.
+
+    Each prompt's first choice runs alone until it has a token, so the rest find it cached.
+    """
 
     def __init__(self, job: Job, engine: Engine, observer: Observer, arrival: float) -> None:
         self._job = job

@@ -12,13 +12,13 @@ from deployments.api import tokenizing
 from deployments.api.body import read_json
 from deployments.api.deadlines import Deadlines
 from deployments.api.errors import ApiError
-from deployments.api.observer import Observer
+from deployments.api.jobs import Observer
 from deployments.api.openai import description
 from deployments.api.openai.endpoints import CHAT, COMPLETIONS
 from deployments.api.openai.schemas import ChatBody, CompletionBody
 from deployments.api.served_model import ServedModel
 from deployments.api.tokenizing import DetokenizeBody, TokenizeChatBody, TokenizePromptBody
-from deployments.api.transport import CLIENT_LEFT, Exchange
+from deployments.api.transport import CLIENT_LEFT, GenerationResponse
 from deployments.protocol import Engine
 
 
@@ -45,14 +45,14 @@ def create_app(
     )
     async def chat() -> Response:
         """Answer messages, through the model's chat template."""
-        return Exchange(CHAT, engine, model, observer, deadlines, is_full)
+        return GenerationResponse(CHAT, engine, model, observer, deadlines, is_full)
 
     @app.post(
         "/v1/completions", **takes(CompletionBody, reply=description.Completion, streams=True)
     )
     async def completions() -> Response:
         """Continue one prompt or several."""
-        return Exchange(COMPLETIONS, engine, model, observer, deadlines, is_full)
+        return GenerationResponse(COMPLETIONS, engine, model, observer, deadlines, is_full)
 
     @app.post(
         "/tokenize", **takes(TokenizePromptBody, TokenizeChatBody, reply=description.Tokenized)

@@ -1,6 +1,5 @@
 """What the API knows of a model: its name, its limits, and how text becomes tokens."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,9 @@ from tokenizers import Tokenizer
 from cache.hashing import BlockHasher
 from deployments.api.chat.planner import ChatPlanner
 from deployments.api.errors import ApiError
-from deployments.api.openai.logprobs import LogprobFormat, Spellings
 from deployments.api.openai.schemas import SamplingDefaults
+from deployments.api.text import Spellings
+from deployments.startup.model_config import read_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,13 +42,13 @@ class ServedModel:
     ) -> "ServedModel":
         """Read a model's folder without running any code in it, or raise `ValueError`."""
         templater, tokenizer = _load_tokenizer(model_dir)
-        config = _read_config(model_dir / "config.json")
+        config = read_config(model_dir / "config.json", optional=True)
         if isinstance(config.get("text_config"), dict):  # A model that also sees images.
             config = config["text_config"] | {k: v for k, v in config.items() if v is not None}
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int):
             raise ValueError(f"{model_dir / 'config.json'} is missing or gives no vocab_size")
-        generation_config = _read_config(model_dir / "generation_config.json")
+        generation_config = read_config(model_dir / "generation_config.json", optional=True)
         stop_tokens = {
             *_listed(templater.eos_token_id),
             *_listed(config.get("eos_token_id")),
@@ -77,9 +77,6 @@ class ServedModel:
         if name is not None and name != self.name:
             message = f"{name[:200]!r} is not served here. The model is {self.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
-
-    def logprob_format(self, num_alternatives: int | None) -> LogprobFormat | None:
-        return None if num_alternatives is None else LogprobFormat(self.spellings, num_alternatives)
 
     def encode(self, text: str, add_special_tokens: bool, room: int = 0) -> list[int] | None:
         """Tokenise a text, or return None once its beginning overflows `room` or the context."""
@@ -117,18 +114,6 @@ def _load_tokenizer(model_dir: Path) -> tuple["PreTrainedTokenizerBase", Tokeniz
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return templater, tokenizer
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return config
 
 
 def _listed(tokens: Any) -> list[int]:

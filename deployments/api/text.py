@@ -1,12 +1,56 @@
 """From tokens to text, one token at a time."""
 
+import re
 from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from deployments.api.openai.logprobs import Score
-from deployments.protocol import Delta, FinishReason
+from deployments.protocol import Delta, FinishReason, Logprob
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
+}
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: Logprob | None  # A prompt's first token has none.
+    offset: int  # where the token begins in the choice's text
+
+
+class Spellings(dict[int, tuple[str, bytes]]):
+    """Each token's name and exact bytes, worked out when first asked for."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Decoded first, as SentencePiece drops the space that begins a text.
+        self._lead = tokenizer.encode("a", add_special_tokens=False).ids
+
+    def __missing__(self, token: int) -> tuple[str, bytes]:
+        data = self._bytes(token)
+        try:
+            name = data.decode()
+        except UnicodeDecodeError:  # Part of a character. As U+FFFD, all such would be alike.
+            name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        self[token] = name, data
+        return name, data
+
+    def _bytes(self, token: int) -> bytes:
+        tokenizer = self._tokenizer
+        text: str = tokenizer.decode([*self._lead, token], skip_special_tokens=False)
+        text = text.removeprefix(tokenizer.decode(self._lead, skip_special_tokens=False))
+        if "\ufffd" in text:
+            piece = tokenizer.id_to_token(token) or ""
+            if fallback := _FALLBACK_BYTE.fullmatch(piece):
+                return bytes.fromhex(fallback[1])
+            if all(char in _BYTE_OF for char in piece):
+                return bytes(_BYTE_OF[char] for char in piece)
+        return text.encode()
 
 
 class Detokenizer:

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from deployments.api.chat.conversation import Conversation
 from deployments.api.errors import ApiError
-from deployments.api.openai.replies import dump
+from deployments.api.openai.writers import dump
 from deployments.api.prompts import check_tokens, plan_chat
 from deployments.api.served_model import ServedModel
 from deployments.api.validation import Schema, Text, load_object

@@ -15,10 +15,8 @@ from starlette.types import Receive, Scope, Send
 from deployments.api.body import read_json
 from deployments.api.deadlines import Deadlines
 from deployments.api.errors import ApiError, explain
-from deployments.api.jobs import Choices
-from deployments.api.observer import Observer
-from deployments.api.openai.endpoints import Endpoint
-from deployments.api.openai.replies import DONE, event
+from deployments.api.jobs import Endpoint, JobRunner, Observer
+from deployments.api.openai.writers import DONE, event
 from deployments.api.served_model import ServedModel
 from deployments.protocol import Engine, OverloadedError
 
@@ -31,7 +29,7 @@ _STREAM_HEADERS = {
 }
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """A response that does all the work as it is sent, and stops when the client leaves.
 
     Starlette's own responses notice a disconnect only once they stream, and leave the closing of
@@ -92,17 +90,17 @@ class Exchange(Response):
 
     async def _answer(self, raw: bytes) -> None:
         job = await asyncio.to_thread(self._endpoint.prepare, raw, self._model, self._id)
-        self._choices = Choices(job, self._engine, self._observer, self._arrival)
+        self._runner = JobRunner(job, self._engine, self._observer, self._arrival)
         if job.stream:
-            await self._choices.stream(self._emit)
+            await self._runner.stream(self._emit)
         else:
-            body = await self._choices.whole()
-            self._reply_headers |= self._choices.headers()
+            body = await self._runner.whole()
+            self._reply_headers |= self._runner.headers()
             await self._send_json(200, body)
 
     async def _emit(self, events: str, last: bool) -> None:
         if not self._streaming:
-            await self._begin(200, _STREAM_HEADERS | self._choices.headers())
+            await self._begin(200, _STREAM_HEADERS | self._runner.headers())
             self._streaming = True
         if last:
             await self._end(200, events)

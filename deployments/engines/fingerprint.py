@@ -5,10 +5,12 @@ import json
 import re
 from pathlib import Path
 
+from deployments.startup.model_config import read_config
+
 
 def fingerprint(model_dir: Path, **layout: object) -> bytes:
     """Cover the weights, the model's config, and how an engine computes and lays out its KV."""
-    config = json.loads((model_dir / "config.json").read_bytes())
+    config = read_config(model_dir / "config.json")
     weights = [_digest(path) for path in sorted(model_dir.glob("*.safetensors"))]
     text = json.dumps([weights, config, layout], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).digest()

@@ -1,7 +1,6 @@
 """The routes for operators: health, metrics, replicas, slots and the cache."""
 
 import asyncio
-from collections import Counter
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,8 +12,7 @@ from deployments.api.errors import ApiError
 from deployments.api.openai.endpoints import engine_request
 from deployments.api.served_model import ServedModel
 from deployments.ingress.fleet import Fleet
-from deployments.ingress.scrape import MetricsPage, share_folder
-from deployments.ingress.siblings import Siblings
+from deployments.ingress.scrape import Scraper
 from deployments.protocol import EngineError
 from router.explanation import explain
 
@@ -34,7 +32,7 @@ _ANY_GENERATION_BODY = {
 }
 
 
-def admin_routes(fleet: Fleet, model: ServedModel, siblings: Siblings) -> APIRouter:
+def admin_routes(fleet: Fleet, model: ServedModel, scraper: Scraper) -> APIRouter:
     routes = APIRouter(tags=["operations"])
 
     @routes.get("/health")
@@ -47,17 +45,7 @@ def admin_routes(fleet: Fleet, model: ServedModel, siblings: Siblings) -> APIRou
     @routes.get("/metrics", response_class=Response)
     async def scrape() -> Response:
         """Prometheus text for the whole deployment."""
-        page = MetricsPage()
-        answers, ingresses = await asyncio.gather(fleet.ask_all("metrics"), siblings.all_metrics())
-        folders = Counter(folder for folder, _ in answers.values())
-        for replica_id, (folder, families) in answers.items():
-            share_folder(families, folders[folder])
-            page.add(families, replica=replica_id)
-        for replica_id in fleet.members:
-            page.add_up(replica_id, replica_id in answers)
-        for ingress_id, families in ingresses.items():
-            page.add(families, ingress=ingress_id)
-        return Response(page.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.get("/replicas")
     async def replicas() -> dict[str, list[dict[str, Any]]]:
@@ -65,11 +53,11 @@ def admin_routes(fleet: Fleet, model: ServedModel, siblings: Siblings) -> APIRou
         loads = await fleet.ask_all("load")
         return {
             "replicas": [
-                fleet.descriptions[replica_id]
+                fleet.members[replica_id].description
                 | {name: getattr(load, name) for name in _LOAD_FIELDS}
-                | {"indexed_blocks": len(fleet.router.replicas[replica_id].device)}
-                for replica_id, load in loads.items()
-                if replica_id in fleet.descriptions
+                | {"indexed_blocks": len(index.device), "index_lag": max(0, seq - (index.seq or 0))}
+                for replica_id, (load, seq) in loads.items()
+                if (index := fleet.router.replicas.get(replica_id))
             ]
         }
 

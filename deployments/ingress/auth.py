@@ -1,26 +1,70 @@
-"""Decides who gets in, from a request's head alone."""
+"""Decides who gets in, from a request's head alone: keys, and the origin of web pages."""
 
+import hashlib
+import hmac
 import logging
+import os
+import re
 import socket
+from collections.abc import Collection
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
 
 from fastapi import FastAPI
-from starlette._utils import get_route_path  # The router's own, so that the two cannot disagree.
 from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.deadlines import Deadlines, shutting_down
 from deployments.api.errors import ApiError
-from deployments.config import API_KEY
-from deployments.ingress.keys import Key, Keys
+from deployments.config import ADMIN_KEY, API_KEY, StartupError
 
 logger = logging.getLogger(__name__)
 
 NO_KEY_WARNING = f"anyone who can reach this server can use it. Set {API_KEY} to demand a key."
 
 _OPEN = {"/health", "/metrics", "/docs", "/openapi.json"}
+_ANY_PATH = Route("/{path:path}", Response())
+
+
+class Key:
+    """A key is kept only as a digest."""
+
+    def __init__(self, variable: str, secret: str) -> None:
+        self.variable = variable
+        self._digest = _digest(secret)
+
+    def opens(self, authorization: str) -> bool:
+        scheme, _, token = authorization.strip().partition(" ")
+        # Digests have one length, so the time does not even tell the key's.
+        matches = hmac.compare_digest(_digest(token.strip()), self._digest)
+        return matches and scheme.lower() == "bearer"
+
+
+class Keys:
+    def __init__(self, required: Collection[str] = ()) -> None:
+        """Read this process's environment, which must have the `required` variables."""
+        if missing := sorted(set(required).difference(os.environ)):
+            raise StartupError(f"{missing[0]} is set where the server was built, but not here")
+        self.api = _read(API_KEY)
+        self.admin = _read(ADMIN_KEY) or self.api
+
+
+def _read(variable: str) -> Key | None:
+    if variable not in os.environ:
+        return None
+    secret = os.environ[variable].strip()  # A key from a file often ends with a newline.
+    if not secret:  # Most likely a secret that failed to load, which must not open the server.
+        raise StartupError(f"{variable} is empty: give it a value, or unset it")
+    if not re.fullmatch("[!-~]+", secret):
+        raise StartupError(f"{variable} must be printable ASCII without spaces")
+    return Key(variable, secret)
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
 
 
 def protect(app: FastAPI, keys: Keys, deadlines: Deadlines) -> None:
@@ -49,7 +93,7 @@ class _Guard:
         await self._app(scope, receive, send)
 
     def _check(self, scope: Scope) -> None:
-        path = get_route_path(scope)
+        path = _route_path(scope)
         if self._deadlines.is_draining and path != "/metrics":
             raise shutting_down()
         if path in _OPEN and scope["method"] in ("GET", "HEAD"):
@@ -69,6 +113,12 @@ class _Guard:
         # tunnel, or a page that can only read.
         if on_loopback and (is_admin or "origin" in headers):
             _check_host(headers.get("host", "localhost"))
+
+
+def _route_path(scope: Scope) -> str:
+    """Return the path below any prefix. Starlette works it out, so its router cannot disagree."""
+    _, matched = _ANY_PATH.matches(scope)
+    return f"/{matched['path_params']['path']}" if matched else ""
 
 
 def _check_key(key: Key, headers: Headers) -> None:

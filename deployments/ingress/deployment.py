@@ -17,14 +17,13 @@ from deployments.api.served_model import ServedModel
 from deployments.config import LocalSettings, Settings
 from deployments.ingress import request_log
 from deployments.ingress.admin import admin_routes
-from deployments.ingress.auth import protect
+from deployments.ingress.auth import Keys, protect
 from deployments.ingress.failover import Failover
 from deployments.ingress.fleet import Fleet
-from deployments.ingress.keys import Keys
 from deployments.ingress.listener import bind_port, listen
 from deployments.ingress.metrics import IngressMetrics
 from deployments.ingress.recorder import Recorder
-from deployments.ingress.siblings import Siblings
+from deployments.ingress.scrape import Scraper
 from deployments.rpc.calls import PinnedCalls
 from deployments.startup.model_files import fetch_model
 from router import membership
@@ -40,8 +39,8 @@ class Ingress:
         keys = Keys(required=settings.key_variables)
         self._deadlines = Deadlines(settings.request_timeout_s, settings.send_timeout_s)
         metrics = IngressMetrics()
-        self._siblings = Siblings(metrics, settings.ingresses)
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
+        self._scraper = Scraper(fleet, metrics, settings.ingresses)
         loop = asyncio.get_running_loop()
         membership.follow(lambda ids: loop.call_soon_threadsafe(fleet.set_members, ids))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
@@ -49,7 +48,7 @@ class Ingress:
             ServedModel.load, model_dir, settings.public_name, 0, settings.hasher
         )
         await fleet.first_contact.wait()  # Only a replica knows how long a context fits.
-        max_context = min(replica["max_context"] for replica in fleet.descriptions.values())
+        max_context = min(fleet.members[name].description["max_context"] for name in fleet.ready())
         model = replace(model, max_context=max_context)
         ingress_id = serve.get_replica_context().replica_id.unique_id
         engine = Failover(fleet, metrics.failovers.inc)
@@ -59,7 +58,7 @@ class Ingress:
         self._app = create_app(
             self._recorder or engine, model, metrics, self._deadlines, fleet.is_full
         )
-        self._app.include_router(admin_routes(fleet, model, self._siblings))
+        self._app.include_router(admin_routes(fleet, model, self._scraper))
         protect(self._app, keys, self._deadlines)
         if isinstance(settings, LocalSettings) and settings.ingresses == 1:
             listening = bind_port(settings.host, settings.port)
@@ -72,7 +71,7 @@ class Ingress:
         await self._deadlines.drain(seconds)
 
     async def own_metrics(self) -> tuple[str, list[Metric]]:
-        return self._siblings.own_metrics()
+        return self._scraper.own_metrics()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

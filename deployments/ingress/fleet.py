@@ -5,13 +5,15 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from cache.chunks import ChunkPlanner
 from deployments.config import Settings
 from deployments.ingress.failover import ReplicaError
+from deployments.ingress.listener import current_request_id
 from deployments.ingress.metrics import IngressMetrics
-from deployments.ingress.request_log import Trip
+from deployments.ingress.request_log import LogEntry
 from deployments.protocol import (
     Delta,
     EngineError,
@@ -19,7 +21,7 @@ from deployments.protocol import (
     Request,
     UnavailableError,
 )
-from deployments.rpc.calls import PinnedCalls, current_request_id
+from deployments.rpc.calls import PinnedCalls
 from deployments.rpc.relay import Relay
 from router.index import ReplicaIndex
 from router.policy import Prompt, RoundRobin
@@ -32,7 +34,19 @@ _POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
 _RETRY_SECONDS = 0.2
 _SILENT_SECONDS = 10
 _DRAINING_SILENT_SECONDS = 30  # It may be in a long prefill.
-_REPAIR_SECONDS = 5  # A snapshot is large.
+_REPAIR_SECONDS = 5  # between two snapshots of one replica, since each is large
+
+
+@dataclass(eq=False)
+class Member:
+    """One replica. Requests go to it while it answers, which is while the router has its index."""
+
+    id: str
+    relay: Relay
+    description: dict[str, Any] = field(default_factory=dict)
+    follower: asyncio.Task[None] | None = None  # polls it for as long as Ray lists it
+    watchdog: asyncio.Task[None] | None = None  # ends its streams if it has stopped answering
+    needs_snapshot: bool = False  # The index has predicted a hit that it did not have.
 
 
 class Fleet:
@@ -44,35 +58,35 @@ class Fleet:
             pulls=settings.routing == "warmslot",
             share=1 / settings.ingresses,
         )
-        self.descriptions: dict[str, dict[str, Any]] = {}
+        self.members: dict[str, Member] = {}
         self.first_contact = asyncio.Event()
         self._num_expected = settings.replicas or 1
         self._max_queued = settings.max_queued
-        self._watchdogs: set[asyncio.Task[None]] = set()
         self._was_complete = False
         self._calls = calls
         self._metrics = metrics
-        self._followers: dict[str, asyncio.Task[None]] = {}
-        self._relays: dict[str, Relay] = {}
-        self._suspects: set[str] = set()  # replicas of which the index has predicted too much
         metrics.replicas.labels("wanted").set(self._num_expected)
         metrics.replicas.labels("ready").set_function(lambda: len(self.router.replicas))
 
     @property
-    def members(self) -> list[str]:
+    def listed(self) -> list[str]:
         """The replicas that Ray knows of, whether or not they answer."""
-        return sorted(self._followers)
+        return sorted(member.id for member in self.members.values() if member.follower)
 
     @property
     def is_healthy(self) -> bool:
         return self._was_complete and bool(self.router.replicas)
 
     def set_members(self, replica_ids: frozenset[str]) -> None:
-        for replica_id in self._followers.keys() - replica_ids:
-            self._followers.pop(replica_id).cancel()
-            self._forget(replica_id)
-        for replica_id in replica_ids - self._followers.keys():
-            self._followers[replica_id] = asyncio.create_task(self._follow(replica_id))
+        for member in list(self.members.values()):
+            if member.follower and member.id not in replica_ids:
+                member.follower.cancel()
+                member.follower = None
+                self._drop(member)
+        for replica_id in replica_ids - self.members.keys():
+            self.members[replica_id] = Member(replica_id, Relay(self._calls, replica_id))
+        for member in map(self.members.__getitem__, replica_ids):
+            member.follower = member.follower or asyncio.create_task(self._follow(member))
 
     def decide(self, request: Request, avoid: frozenset[str] = frozenset()) -> Decision:
         replicas = self.router.replicas
@@ -95,30 +109,31 @@ class Fleet:
         return frozenset(self.router.replicas)
 
     async def attempt(self, request: Request, avoid: frozenset[str]) -> AsyncGenerator[Delta, None]:
-        trip = Trip(current_request_id() or request.id)
-        trip.decision = decision = self.decide(request, avoid)
-        self.router.commit(decision, trip.began)
-        trip.routing_s = time.monotonic() - trip.began
-        self._metrics.routing.observe(trip.routing_s)
+        entry = LogEntry(current_request_id() or request.id)
+        entry.decision = decision = self.decide(request, avoid)
+        self.router.commit(decision, entry.began)
+        entry.routing_s = time.monotonic() - entry.began
+        self._metrics.routing.observe(entry.routing_s)
         replica = decision.chosen.replica
-        stream = self._relays[replica.id].generate(request, decision.proposal)
+        member = self.members[replica.id]
+        stream = member.relay.generate(request, decision.proposal)
         try:
             async with aclosing(stream):
                 async for delta in stream:
                     if delta.start and "stale" in delta.start.missed:
-                        self._suspects.add(replica.id)
-                    trip.saw(delta)
+                        member.needs_snapshot = True
+                    entry.saw(delta)
                     yield delta
         except EngineError as error:
-            trip.outcome = "failed"
+            entry.outcome = "failed"
             if isinstance(error, UnavailableError | OverloadedError):
                 raise ReplicaError(replica.id, error) from None
             raise
         finally:
-            if not trip.start:  # It may never have arrived, and then no event will settle it.
+            if not entry.start:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
-            self.router.ended(decision, trip.num_generated, time.monotonic())
-            trip.log()
+            self.router.ended(decision, entry.num_generated, time.monotonic())
+            entry.log()
 
     async def clear(self) -> list[str]:
         """Empty every replica's cache, and return those that did once the index has heard."""
@@ -142,56 +157,52 @@ class Fleet:
         await asyncio.gather(*map(ask, self.router.replicas))
         return dict(sorted(answers.items()))
 
-    async def _follow(self, replica_id: str) -> None:
+    async def _follow(self, member: Member) -> None:
         """Keep a replica's index current. While it does not answer, nothing is routed to it."""
         while True:
             try:
-                await self._follow_while_it_answers(replica_id)
+                await self._follow_while_it_answers(member)
             except EngineError:
                 pass
             except Exception:
-                logger.exception("The index of replica %s starts afresh", replica_id)
-            self._forget(replica_id)
+                logger.exception("The index of replica %s starts afresh", member.id)
+            self._drop(member)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _follow_while_it_answers(self, replica_id: str) -> None:
-        description = await self._calls.call(replica_id, "describe")
-        replica = self.router.new_index(replica_id)
-        await self._poll(replica)
-        self._admit(replica, description)
+    async def _follow_while_it_answers(self, member: Member) -> None:
+        member.description = await self._calls.call(member.id, "describe")
+        index = self.router.new_index(member.id)
+        await self._poll(index)
+        self._admit(member, index)
         next_repair = 0.0
         while True:
             await asyncio.sleep(_POLL_PAUSE_SECONDS)
-            if replica_id in self._suspects and time.monotonic() > next_repair:
-                self._suspects.discard(replica_id)
+            if member.needs_snapshot and time.monotonic() > next_repair:
+                member.needs_snapshot = False
                 self._metrics.repairs.inc()
-                replica.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
-            await self._poll(replica)
+                index.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
+            await self._poll(index)
 
-    async def _poll(self, replica: ReplicaIndex) -> None:
-        update = await self._calls.call(replica.id, "poll", replica.seq, timeout=15)
-        replica.apply(update, time.monotonic())
+    async def _poll(self, index: ReplicaIndex) -> None:
+        update = await self._calls.call(index.id, "poll", index.seq, timeout=15)
+        index.apply(update, time.monotonic())
 
-    def _admit(self, replica: ReplicaIndex, description: dict[str, Any]) -> None:
-        self.router.replicas[replica.id] = replica
-        self.descriptions[replica.id] = description
-        self._relays[replica.id] = Relay(self._calls, replica.id)
+    def _admit(self, member: Member, index: ReplicaIndex) -> None:
+        self.router.replicas[member.id] = index
+        member.relay, member.needs_snapshot = Relay(self._calls, member.id), False
         self._was_complete |= len(self.router.replicas) >= self._num_expected
         self.first_contact.set()
 
-    async def _cut_silent_streams(self, replica_id: str) -> None:
-        """A replica that drains goes on talking. One on a lost node never closes its streams."""
-        seconds = _SILENT_SECONDS if replica_id in self._followers else _DRAINING_SILENT_SECONDS
-        while replica_id not in self.router.replicas:
-            if not self._calls.cut_silent(replica_id, seconds):
-                return
-            await asyncio.sleep(1)
+    def _drop(self, member: Member) -> None:
+        """Stop routing to a replica. The streams that it has go on while it feeds them."""
+        self.router.remove(member.id)
+        member.watchdog = member.watchdog or asyncio.create_task(self._watch_streams(member))
 
-    def _forget(self, replica_id: str) -> None:
-        if replica_id in self.router.replicas:
-            self._watchdogs.add(task := asyncio.create_task(self._cut_silent_streams(replica_id)))
-            task.add_done_callback(self._watchdogs.discard)
-        self.router.remove(replica_id)
-        self._suspects.discard(replica_id)
-        self.descriptions.pop(replica_id, None)
-        self._relays.pop(replica_id, None)
+    async def _watch_streams(self, member: Member) -> None:
+        """A replica that drains goes on talking. One on a lost node never closes its streams."""
+        seconds = _SILENT_SECONDS if member.follower else _DRAINING_SILENT_SECONDS
+        while member.id not in self.router.replicas and self._calls.cut_silent(member.id, seconds):
+            await asyncio.sleep(1)
+        member.watchdog = None
+        if not member.follower:
+            del self.members[member.id]

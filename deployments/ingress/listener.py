@@ -6,12 +6,18 @@ import uuid
 from contextvars import ContextVar
 
 import uvicorn
+from ray.serve.context import _get_serve_request_context
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-request_id: ContextVar[str] = ContextVar("request_id", default="")
+_request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _KEEP_ALIVE_SECONDS = 90  # Longer than clients keep a connection, so that they close it first.
+
+
+def current_request_id() -> str:
+    """Return the `x-request-id` of the HTTP request that is being served."""
+    return _request_id.get() or _get_serve_request_context().request_id
 
 
 def bind_port(host: str, port: int) -> socket.socket:
@@ -44,7 +50,7 @@ class _WithRequestId:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name = MutableHeaders(scope=scope).setdefault("x-request-id", str(uuid.uuid4()))
-        request_id.set(name)
+        _request_id.set(name)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

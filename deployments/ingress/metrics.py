@@ -4,7 +4,7 @@ from typing import get_args
 
 from prometheus_client import Gauge
 
-from deployments.api.observer import Route
+from deployments.api.jobs import Route
 from deployments.prometheus import LATENCY, Metrics
 
 _TOKEN_GAP = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)

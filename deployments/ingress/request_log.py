@@ -20,7 +20,7 @@ def enable() -> None:
 
 
 @dataclass
-class Trip:
+class LogEntry:
     """What the ingress sees of one request."""
 
     trace_id: str  # may be a client's text

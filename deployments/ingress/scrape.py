@@ -1,14 +1,63 @@
-"""The metrics of all processes on one page."""
+"""Gathers the metrics of every process on one page, whichever ingress is scraped."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import Context
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
+from ray import serve
 
-from deployments.replica.metrics import TIER_BYTES
+from deployments.ingress.fleet import Fleet
+from deployments.ingress.metrics import IngressMetrics
+from deployments.prometheus import TIER_BYTES
+
+_TIMEOUT_SECONDS = 5
 
 
-def share_folder(families: Iterable[Metric], num_sharers: int) -> None:
+class Scraper:
+    def __init__(self, fleet: Fleet, metrics: IngressMetrics, num_ingresses: int) -> None:
+        self._fleet = fleet
+        context = serve.get_replica_context()
+        self._id, self._metrics = context.replica_id.unique_id, metrics
+        self._handle = None
+        if num_ingresses > 1:
+            self._handle = serve.get_deployment_handle(
+                context.deployment, context.app_name, _check_exists=False
+            )
+
+    def own_metrics(self) -> tuple[str, list[Metric]]:
+        return self._id, list(self._metrics.registry.collect())
+
+    async def scrape(self) -> bytes:
+        page = _Page()
+        replicas, ingresses = await asyncio.gather(
+            self._fleet.ask_all("metrics"), self._ask_ingresses()
+        )
+        folders = Counter(folder for folder, _ in replicas.values())
+        for replica_id, (folder, families) in replicas.items():
+            _share_folder(families, folders[folder])
+            page.add(families, replica=replica_id)
+        for replica_id in self._fleet.listed:
+            page.add_up(replica_id, replica_id in replicas)
+        for ingress_id, families in ingresses.items():
+            page.add(families, ingress=ingress_id)
+        return page.render()
+
+    async def _ask_ingresses(self) -> dict[str, list[Metric]]:
+        answers = [self.own_metrics()]
+        if self._handle is not None:
+            with suppress(Exception):  # Serve knows of no ingress for a moment after a start.
+                call = Context().run(self._handle.broadcast, "own_metrics")
+                results = call.results_async(timeout_s=_TIMEOUT_SECONDS, return_exceptions=True)
+                replies = await asyncio.wait_for(results, _TIMEOUT_SECONDS + 1)
+                answers += [reply for reply in replies if isinstance(reply, tuple)]
+        return dict(sorted(dict(answers).items()))
+
+
+def _share_folder(families: Iterable[Metric], num_sharers: int) -> None:
     """Leave a replica its part of a shared folder's size, so that sums over replicas are true."""
     for family in families:
         if family.name == TIER_BYTES:
@@ -18,7 +67,7 @@ def share_folder(families: Iterable[Metric], num_sharers: int) -> None:
             ]
 
 
-class MetricsPage:
+class _Page:
     """The families of several processes as one, each process's samples under its own label."""
 
     def __init__(self) -> None:

@@ -1,5 +1,4 @@
 # Qwen3-8B on two pods with one GPU each. It needs KubeRay 1.6 or newer; see docs/cluster.md.
-# This file has not been run in Kubernetes.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

@@ -1,5 +1,4 @@
 # Has the Prometheus Operator scrape rayservice.yaml; see docs/monitoring.md.
-# This file has not been run in Kubernetes.
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:

@@ -1,22 +1,27 @@
-"""How long evicted blocks had gone unused, and which saves were never of use."""
+"""What a replica measures of its tiers: saves, failed loads and evictions."""
 
+import time
 from collections.abc import Sequence
 from typing import get_args
 
-from cache.events import Cleared, Event, Removed, Stored, Tier
+from cache.bookkeeping import Bookkeeping
+from cache.events import Cleared, Event, Removed, Source, Stored, Tier
 from cache.hashing import BlockHash
 from deployments.prometheus import Metrics
 
 _AGES = (1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
+_SAVE_TOKENS = (1, 16, 64, 128, 256, 512, 1024, 4096)
+_STORES = ("ram", "disk")
 
 
-class Lifetimes:
-    """Keeps one time for each thing that a tier holds. Call it with the replica's lock held."""
+class TierMetrics:
+    """A `TierObserver`. To give the age at eviction, it keeps a time for all that a tier holds."""
 
-    def __init__(self, metrics: Metrics, blocks_per_chunk: int) -> None:
+    def __init__(self, metrics: Metrics, bookkeeping: Bookkeeping, blocks_per_chunk: int) -> None:
+        self._lock = bookkeeping.lock
         self._blocks_per_chunk = blocks_per_chunk
         self._last_used: dict[Tier, dict[BlockHash, float]] = {tier: {} for tier in get_args(Tier)}
-        self.unread: dict[Tier, set[BlockHash]] = {tier: set() for tier in get_args(Tier)}
+        self._unread: dict[Tier, set[BlockHash]] = {tier: set() for tier in get_args(Tier)}
         self._evictions = metrics.counter(
             "kv_evictions", "Blocks evicted to make room.", tier=get_args(Tier)
         )
@@ -24,14 +29,48 @@ class Lifetimes:
             "kv_eviction_age_seconds", "From last use to eviction.", _AGES, tier=get_args(Tier)
         )
         self._unread_evictions = metrics.counter(
-            "kv_unread_evictions", "Chunks evicted before any load.", tier=("ram", "disk")
+            "kv_unread_evictions", "Chunks evicted before any load.", tier=_STORES
         )
+        self._saves = metrics.counter("kv_saves", "Writes to a tier.", tier=_STORES)
+        self._single_token_saves = metrics.counter(
+            "kv_single_token_saves", "Writes that held one token.", tier=_STORES
+        )
+        self._save_tokens = metrics.histogram(
+            "kv_save_tokens", "Tokens in each write.", _SAVE_TOKENS, tier=_STORES
+        )
+        self._dropped_saves = metrics.counter(
+            "kv_dropped_saves", "Saves lost to a full queue or a failing folder.", tier=_STORES
+        )
+        self._load_failures = metrics.counter(
+            "kv_load_failures", "Chunks that were damaged, gone or late.", tier=(*_STORES, "peer")
+        )
+        bookkeeping.log.listeners.append(self._on_event)
 
-    def use(self, chain: Sequence[BlockHash], now: float) -> None:
+    def saved(self, tier: Tier, key: BlockHash, num_tokens: int) -> None:
+        with self._lock:
+            self._unread[tier].add(key)
+        self._saves.labels(tier).inc()
+        self._save_tokens.labels(tier).observe(num_tokens)
+        self._single_token_saves.labels(tier).inc(num_tokens == 1)
+
+    def loaded(self, tier: Tier, key: BlockHash) -> None:
+        with self._lock:
+            self._unread[tier].discard(key)
+
+    def dropped(self, tier: Tier) -> None:
+        self._dropped_saves.labels(tier).inc()
+
+    def load_failed(self, source: Source) -> None:
+        self._load_failures.labels(source).inc()
+
+    def use(self, chain: Sequence[BlockHash]) -> None:
+        """Call with the lock held."""
+        now = time.monotonic()
         for last_used in self._last_used.values():
             last_used.update(dict.fromkeys(last_used.keys() & chain, now))
 
-    def on_event(self, event: Event, now: float) -> None:
+    def _on_event(self, event: Event) -> None:
+        now = time.monotonic()
         match event:
             case Stored():
                 self._last_used[event.tier].update(dict.fromkeys(event.hashes, now))
@@ -39,12 +78,12 @@ class Lifetimes:
                 self._remove(event, now)
             case Cleared():
                 self._last_used[event.tier].clear()
-                self.unread[event.tier].clear()
+                self._unread[event.tier].clear()
 
     def _remove(self, event: Removed, now: float) -> None:
         times = [self._last_used[event.tier].pop(block, None) for block in event.hashes]
-        unread = self.unread[event.tier].intersection(event.hashes)
-        self.unread[event.tier] -= unread
+        unread = self._unread[event.tier].intersection(event.hashes)
+        self._unread[event.tier] -= unread
         if not event.evicted:
             return
         width = 1 if event.tier == "device" else self._blocks_per_chunk

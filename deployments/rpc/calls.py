@@ -9,19 +9,12 @@ from typing import Any
 
 from grpc import RpcError
 from ray.exceptions import RayError, RayTaskError
-from ray.serve.context import _get_serve_request_context
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments.ingress.listener import request_id
 from deployments.protocol import EngineError, UnavailableError
 
 _FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
-
-
-def current_request_id() -> str:
-    """Return the `x-request-id` of the HTTP request that is being served."""
-    return request_id.get() or _get_serve_request_context().request_id
 
 
 @dataclass(slots=True)
@@ -69,7 +62,7 @@ class PinnedCalls:
     def cut_silent(self, replica_id: str, seconds: float) -> bool:
         """Fail a replica's streams if all have been silent so long, and say whether it has any."""
         streams = [stream for stream in self._streams.values() if stream.replica_id == replica_id]
-        # Its relay speaks for the others.
+        # Most streams are silent while the relay carries their tokens, so one that talks is enough.
         if all(time.monotonic() - stream.last_heard > seconds for stream in streams):
             for stream in streams:
                 stream.response.cancel()

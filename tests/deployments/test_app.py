@@ -5,7 +5,7 @@ import pytest
 from deployments import app
 from deployments.app import resolve
 from deployments.config import Settings, StartupError
-from deployments.engines import on_vllm
+from deployments.engines.vllm_engine import start as vllm_start
 
 
 def test_a_model_is_checked_before_its_weights_are_fetched(model_dir, tmp_path):
@@ -20,13 +20,13 @@ def test_a_model_is_checked_before_its_weights_are_fetched(model_dir, tmp_path):
     ("installed", "gpus", "engine"), [(True, 2, "vllm"), (True, 0, "torch"), (False, 2, "torch")]
 )
 def test_auto_takes_vllm_where_it_can(monkeypatch, model_dir, installed, gpus, engine):
-    monkeypatch.setattr(on_vllm, "is_installed", lambda: installed)
+    monkeypatch.setattr(vllm_start, "is_installed", lambda: installed)
     monkeypatch.setattr(app, "count_gpus", lambda: gpus)
     assert resolve(Settings(model=str(model_dir))).engine == engine
 
 
 def test_each_tensor_parallel_replica_reserves_all_its_gpus(monkeypatch, model_dir):
-    monkeypatch.setattr(on_vllm, "is_installed", lambda: True)
+    monkeypatch.setattr(vllm_start, "is_installed", lambda: True)
     monkeypatch.setattr(app, "count_gpus", lambda: 8)
     ingress = app.build({"model": str(model_dir), "engine_args": '{"tensor-parallel-size": 2}'})
     replica = ingress._bound_deployment.init_args[1]._bound_deployment
@@ -42,6 +42,6 @@ def test_each_tensor_parallel_replica_reserves_all_its_gpus(monkeypatch, model_d
     ],
 )
 def test_an_engine_that_cannot_start_says_why(monkeypatch, model_dir, installed, settings, message):
-    monkeypatch.setattr(on_vllm, "is_installed", lambda: installed)
+    monkeypatch.setattr(vllm_start, "is_installed", lambda: installed)
     with pytest.raises(StartupError, match=message):
         resolve(Settings(model=str(model_dir), device="cuda", **settings))

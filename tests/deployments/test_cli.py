@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from deployments.cli import app
-from deployments.replay.simulation.scenario import POLICIES, Setup
+from deployments.replay.simulation.scenario import POLICIES, Scenario
 from deployments.replay.simulation.simulator import PARTS
 from tests.resources import ROOT
 
@@ -45,7 +45,7 @@ def test_every_policy_runs_by_default_and_gives_the_same_figures_again(trace):
     rows = rows_of(trace)
     assert tuple(row["policy"] for row in rows) == POLICIES
     figures = {"hit_rate", "ttft_mean_s", "ttft_p50_s", "ttft_p90_s", "ttft_p99_s", "rejected"}
-    assert set(rows[0]) >= figures | {field.name for field in fields(Setup)}
+    assert set(rows[0]) >= figures | {field.name for field in fields(Scenario)}
     assert rows == rows_of(trace)
 
 

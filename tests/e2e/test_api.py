@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.server import cached_tokens
+from benchmarks.server import cached_tokens, wait_until
 from tests.e2e.prompts import prompt
 from tests.reference import TEXTS, greedy, logprobs, tokenizer
 from tests.resources import MODEL
@@ -84,7 +84,7 @@ def test_several_choices_differ_and_compute_their_prompt_once(empty_server):
     reply = empty_server.complete(prompt(0, 193), 8, n=8, temperature=1.5, seed=1).json()
     assert len({choice["text"] for choice in reply["choices"]}) == 8
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (193, 64)
-    assert num_stored() == 12
+    assert wait_until(lambda: (count := num_stored()) >= 12 and count) == 12
 
 
 def test_echo_scores_a_batch_of_prompts_that_are_already_cached(either_server):

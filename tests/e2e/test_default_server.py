@@ -1,4 +1,4 @@
-"""`serve run` with two replicas and default settings."""
+"""`serve run` with two replicas and default settings, from a wheel outside the checkout."""
 
 import re
 import socket
@@ -6,16 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 import httpx
+import psutil
 import pytest
+import torch
 
-from benchmarks.server import serve_run, wait_until
+from benchmarks.server import free_port, local_command, run_server, wait_until
 from tests.e2e.dialogues import replay
+from tests.e2e.wheel import install_wheel
 from tests.resources import MODEL, ROOT
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serve_run() as server:
+def server(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("installed"), free_port()
+    command = [install_wheel(folder), *local_command(port=port)]
+    with run_server(command, port, cwd=folder) as server:
+        server.folder = folder
         yield server
 
 
@@ -29,6 +35,22 @@ def test_agent_dialogues_use_both_replicas_and_are_mostly_cached(server):
     assert server.metric("prompt_tokens_total", source="computed") == total - cached
     assert server.metric("generated_tokens_total") == sum(u.completion_tokens for _, u in turns)
     assert server.metric("requests_total", route="chat", status="200") == 40
+
+
+def test_the_installed_wheel_serves_a_chat_on_its_own_compiled_kernels(server):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = server.openai.chat.completions.create(
+        model=MODEL, messages=messages, max_tokens=12, temperature=0
+    )
+    assert "Paris" in reply.choices[0].message.content
+    features = torch.cpu.get_capabilities()
+    if not features.get("avx2") or features.get("amx_bf16"):
+        pytest.skip("this CPU runs on plain torch")
+    for replica in server.replicas():
+        files = [region.path for region in psutil.Process(replica["pid"]).memory_maps()]
+        kernels = [file for file in files if "/native/_avx" in file]
+        assert kernels and all(file.startswith(str(server.folder)) for file in kernels)
+    assert "Running on plain torch" not in server.log
 
 
 def test_a_chat_streams_and_its_next_turn_lands_on_its_prefix(server):

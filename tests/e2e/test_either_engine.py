@@ -29,7 +29,7 @@ def test_turns_follow_their_prefix_and_the_metrics_agree(empty_server):
     assert list(map(cached_tokens, second)) == [48, 48]
     # Each answer crosses a chunk's end: two chunks in each first turn, and two new in each second.
     expected = [before[0] + 300, before[1] + 32, before[2] + 8]
-    wait_until(lambda: [server.metric(name) for name in names] == expected, 10)
+    wait_until(lambda: [server.metric(name) for name in names] == expected)
     assert server.metric("kv_single_token_saves_total") == 0
     assert f"engine={server.engine}" in server.log
     theirs = {
@@ -49,7 +49,7 @@ def test_an_evicted_conversation_returns_from_ram_and_its_bytes_matter(empty_ser
         evicted = server.metric("kv_evictions_total", tier="device") - evictions
         return sum(r["indexed_blocks"] for r in server.replicas()) == num_stored - evicted
 
-    wait_until(is_accounted_for, 10)
+    wait_until(is_accounted_for)
     from_ram = server.metric("prompt_tokens_total", source="ram")
     assert text(server.complete(prompt(0, 65), 8)) == text(cold[0])
     assert server.metric("prompt_tokens_total", source="ram") > from_ram

@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,13 +18,30 @@ def route(server, tokens):
     return server.http.post("/route", json={"prompt": tokens}).raise_for_status().json()
 
 
+def wait_for_index(server, tokens, replica_id):
+    """Wait until the router has heard all that followed from a prompt which has just run.
+
+    Events come in order, so its last block is behind its evictions. Its saves have ended once
+    no block is in use.
+    """
+
+    def has_heard():
+        [own] = [r for r in route(server, tokens)["replicas"] if r["id"] == replica_id]
+        is_stored = own["match"]["device"] == len(tokens) // 16 * 16 and not own["requests"]
+        is_saved = is_stored and not any(r["used_blocks"] for r in server.replicas())
+        return is_saved and not any(r["index_lag"] for r in server.replicas())
+
+    wait_until(has_heard)
+
+
 def test_a_request_is_explained_beforehand_and_counted_and_logged_afterwards(empty_server):
     server, before = empty_server, causes(empty_server)
     first = server.complete(prompt(0, 70))
-    wait_until(lambda: route(server, prompt(0, 90))["reason"] == "continued")
+    wait_for_index(server, prompt(0, 70), home(first))
     plan = route(server, prompt(0, 90))
+    assert plan["reason"] == "continued"
     assert (plan["replica"], plan["predicted_tokens"]) == (home(first), 64)
-    assert [r["id"] for r in sorted(plan["replicas"], key=lambda r: r["cost_s"])][0] == home(first)  # noqa: RUF015
+    assert min(plan["replicas"], key=lambda r: r["cost_s"])["id"] == home(first)
     body = {"prompt": prompt(0, 90), "max_tokens": 1}
     second = server.http.post("/v1/completions", json=body, headers={"x-request-id": 'a "b" %s'})
     assert second.headers["x-warmslot-slot"] == str(plan["slot"])
@@ -47,11 +63,21 @@ def test_under_random_traffic_causes_add_up_and_the_index_stays_true(empty_serve
         list(pool.map(lambda tokens: server.complete(tokens, 3).raise_for_status(), prompts))
     assert server.metric("kv_evictions_total", tier="device") > evictions
     assert sum(causes(server).values()) == server.metric("prompt_tokens_total", source="computed")
-    for tokens in prompts[:8]:
-        time.sleep(0.6)  # Longer than news of blocks waits for a poll.
+
+    # Each prompt from here on ends in a block of its own, by which its events can be told.
+    heard_from = set()
+    for number, tokens in enumerate(reversed(prompts)):
+        if len(heard_from) < 2:
+            marked = [*tokens, *[2000 + number] * 32]
+            heard_from.add(replica_id := home(server.complete(marked)))
+            wait_for_index(server, marked, replica_id)
+    assert len(heard_from) == 2
+    for number, start in enumerate(prompts[:8]):
+        tokens = [*start, *[3000 + number] * 32]
         plan, before = route(server, tokens), server.metric("prompt_tokens_total", source="device")
         reply = server.complete(tokens)
         [match] = [r["match"] for r in plan["replicas"] if r["id"] == home(reply)]
         on_device = server.metric("prompt_tokens_total", source="device") - before
         assert on_device == min(match["device"], (len(tokens) - 1) // 16 * 16)
         assert cached_tokens(reply) == plan["predicted_tokens"]
+        wait_for_index(server, tokens, home(reply))

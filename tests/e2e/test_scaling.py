@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import count
 
 import httpx
+import psutil
 import pytest
 
 from benchmarks.server import cached_tokens, serve_run, wait_until
@@ -58,9 +59,11 @@ def test_scaling_up_and_down_loses_no_request_and_no_conversation(server):
                 homes[len(homes)] = home(
                     server.complete(prompt(len(homes), 129)).raise_for_status()
                 )
+            processes = [psutil.Process(replica["pid"]) for replica in server.replicas()]
             peak_is_over.set()
             wait_until(lambda: len(server.replicas()) == 1, 180)
-            wait_until(lambda: sum(p.name().endswith(":Replica") for p in server.processes()) == 1)
+            # The one that leaves hands its conversations over before it ends.
+            wait_until(lambda: sum(process.is_running() for process in processes) == 1)
         finally:
             peak_is_over.set()
             all_is_over.set()

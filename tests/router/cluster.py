@@ -25,7 +25,7 @@ class ToyCluster:
             index.apply(update, self.now)
 
     def send(self, prompt, max_tokens=1, **fields):
-        """Route a request, with no event coming back. Returns its replica's name and its visit."""
+        """Route a request, with no event coming back. Return its replica's name and its record."""
         request = make_request(self.replicas["0"].hasher, prompt, max_tokens, **fields)
         decision = self.router.decide(Prompt(request.id, request.hashes, len(prompt)), self.now)
         self.router.commit(decision, self.now)
@@ -41,6 +41,6 @@ class ToyCluster:
 
     def run(self, prompt, max_tokens=1):
         """Serve one request. Returns its replica's name, its slot and its cached tokens."""
-        name, visit = self.send(prompt, max_tokens)
+        name, active = self.send(prompt, max_tokens)
         self.drain()
-        return name, visit.slot, self.replicas[name].starts[visit.request.id].cached_tokens
+        return name, active.slot, self.replicas[name].starts[active.request.id].cached_tokens

@@ -11,9 +11,9 @@ PROMPT = [*letters("ABCD"), 1, 2, 3]
 
 
 def missed(cluster, prompt=PROMPT):
-    name, visit = cluster.send(prompt)
+    name, active = cluster.send(prompt)
     cluster.drain()
-    return cluster.replicas[name].starts[visit.request.id].missed
+    return cluster.replicas[name].starts[active.request.id].missed
 
 
 def test_the_workload_is_to_blame():
@@ -52,15 +52,15 @@ def test_a_failed_pull_is_to_blame():
 
 @given(st.lists(st.tuples(st.text("ab", min_size=1, max_size=9), st.booleans()), max_size=30))
 def test_causes_add_up_to_the_computed_tokens(traffic):
-    cluster, visits = ToyCluster(num_blocks=10, chunk_size=32, ram_chunks=2), []
+    cluster, accepted = ToyCluster(num_blocks=10, chunk_size=32, ram_chunks=2), []
     for word, pause in traffic:
-        visits.append(cluster.send(letters(word, 13), 20))
+        accepted.append(cluster.send(letters(word, 13), 20))
         if pause:
             cluster.drain()
     cluster.drain()
-    for name, visit in visits:
-        start = cluster.replicas[name].starts[visit.request.id]
-        assert sum(start.missed.values()) == len(visit.request.prompt) - start.cached_tokens
+    for name, active in accepted:
+        start = cluster.replicas[name].starts[active.request.id]
+        assert sum(start.missed.values()) == len(active.request.prompt) - start.cached_tokens
         assert min(start.missed.values()) > 0
 
 

@@ -34,7 +34,7 @@ def test_a_popular_system_prompt_spreads_to_an_idle_replica():
     assert {cluster.run(SYSTEM + own(n))[0] for n in range(20)} == {"0", "1"}
 
 
-def test_a_few_short_siblings_stay_together_before_any_event():
+def test_a_few_short_requests_with_one_prefix_stay_together_before_any_event():
     cluster = ToyCluster()
     assert len({cluster.send(SYSTEM + own(n, 16))[0] for n in range(4)}) == 1
 
@@ -56,12 +56,12 @@ def test_a_long_queue_outweighs_a_short_prefix():
 
 def test_an_aborted_prompt_is_no_longer_expected():
     cluster = ToyCluster()
-    name, visit = cluster.send(SYSTEM)
+    name, active = cluster.send(SYSTEM)
     index = cluster.router.replicas[name]
-    assert index.match(visit.request.hashes, [], 16).expected == 80
-    cluster.replicas[name].abort(visit.request.id)
+    assert index.match(active.request.hashes, [], 16).expected == 80
+    cluster.replicas[name].abort(active.request.id)
     cluster.deliver_events()
-    assert (index.match(visit.request.hashes, [], 16).expected, index.queued_tokens) == (0, 0)
+    assert (index.match(active.request.hashes, [], 16).expected, index.queued_tokens) == (0, 0)
 
 
 def test_a_gap_in_the_events_is_mended_by_a_snapshot():

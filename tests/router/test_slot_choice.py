@@ -54,10 +54,10 @@ def test_an_expired_slot_is_free():
     assert choices(cluster, "xy") == [(0, "free")]
 
 
-def test_siblings_share_a_busy_slot_and_a_stranger_runs_without_one():
+def test_requests_with_one_prefix_share_a_busy_slot_and_a_stranger_runs_without_one():
     cluster = ToyCluster(1, slots=1)
-    visits = [cluster.send(letters(word))[1] for word in ("ABC", "ABC", "xyz")]
-    assert [visit.slot.reason for visit in visits] == ["free", "continued", "none"]
+    accepted = [cluster.send(letters(word))[1] for word in ("ABC", "ABC", "xyz")]
+    assert [active.slot.reason for active in accepted] == ["free", "continued", "none"]
     assert len(cluster.replicas["0"].step().spans) == 2
 
 

@@ -36,7 +36,6 @@ class ChatTemplate:
             source = (with_tools and source.get("tool_use")) or source.get("default", "")
         self._source = str(source)
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self._source))
-        self._knows_developer = "developer" in self._source
         is_llama = self._knows_tools and "ipython" in self._source and CALL_OPEN not in self._source
         self.call_format = CallFormat.LLAMA if is_llama else CallFormat.HERMES
         self.thinks = THINK_CLOSE in self._source or "<think>" in self._source
@@ -52,7 +51,7 @@ class ChatTemplate:
                 f"{taken[0]!r} is not a variable that can be set.", "chat_template_kwargs"
             )
         failures = []
-        for conversation in self._forms([self._plain(message) for message in messages], tools):
+        for conversation in self._forms(list(map(_without_nulls, messages)), tools):
             try:
                 text = self._templater.apply_chat_template(
                     conversation,
@@ -67,20 +66,6 @@ class ChatTemplate:
                 failures.append(str(error)[:300])
         raise ApiError(f"The model's chat template failed: {failures[0]}", "messages")
 
-    def _plain(self, message: Message) -> Message:
-        """Drop empty fields, as templates ask `'tool_calls' in message`, and add to content."""
-        plain = {key: value for key, value in message.items() if value not in (None, [])}
-        plain.setdefault("content", plain.get("refusal", ""))
-        if plain["role"] == "developer" and not self._knows_developer:
-            plain["role"] = "system"
-        if plain["role"] == "function":
-            plain["role"] = "tool"
-        if function := plain.pop("function_call", None):
-            plain.setdefault("tool_calls", [{"type": "function", "function": function}])
-        if any("function" not in call for call in plain.get("tool_calls", ())):
-            raise ApiError("Only calls to functions are supported.", "messages")
-        return plain
-
     def _forms(self, messages: list[Message], tools: list[Tool]) -> Iterator[list[Message]]:
         """Yield the conversation in the usual form, then in one for templates that refuse it."""
         if self._knows_tools:
@@ -92,6 +77,12 @@ class ChatTemplate:
         if tools and [message["role"] for message in spelled[:2]] == ["system", "user"]:
             system, user, *rest = spelled  # Some templates have no system role.
             yield [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]
+
+
+def _without_nulls(message: Message) -> Message:
+    """Templates ask `'tool_calls' in message`, and join `content` to other strings."""
+    given = {key: value for key, value in message.items() if value is not None}
+    return given | {"content": given.get("content", "")}
 
 
 def _with_object_arguments(message: Message) -> Message:

@@ -1,38 +1,16 @@
 """What differs between the chat and the completions route."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from deployments.api.generation import Choice
-from deployments.api.observer import Route
-from deployments.api.openai.replies import Reply
+from deployments.api.jobs import Choice, Endpoint, Job
+from deployments.api.openai.logprobs import LogprobFormat
 from deployments.api.openai.schemas import ChatBody, CompletionBody, GenerationBody, Prompt
-from deployments.api.openai.writers import ChatWriter, CompletionWriter, Echo
+from deployments.api.openai.writers import ChatWriter, CompletionWriter, Echo, Reply
 from deployments.api.prompts import chat_request, completion_requests, for_choice, plan_chat
 from deployments.api.served_model import ServedModel
 from deployments.api.text import Answer, Detokenizer, StopScanner
 from deployments.api.validation import load_object
 from deployments.protocol import Request
-
-
-@dataclass(frozen=True)
-class Job:
-    """A request that passed every check, and the means to answer it."""
-
-    prompts: list[list[Choice]]  # the choices of each prompt
-    reply: Reply
-    stream: bool
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    route: Route
-    build_job: Callable[[dict[str, Any], ServedModel, str], Job]
-
-    def prepare(self, raw: bytes, model: ServedModel, request_id: str) -> Job:
-        """Parse, template, tokenise and hash, or raise `ApiError`. Too slow for the event loop."""
-        return self.build_job(load_object(raw), model, request_id)
 
 
 def engine_request(raw: bytes, model: ServedModel, request_id: str) -> Request:
@@ -49,7 +27,7 @@ def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
     request = chat_request(body, plan, model, request_id)
     reply = Reply.for_chat(request_id, model.name, body.stream_options.include_usage)
     hidden = (model.special_tokens - plan.visible_tokens) | request.stop_tokens
-    logprobs = model.logprob_format(request.logprobs)
+    logprobs = _logprob_format(model, request.logprobs)
     choices = [
         Choice(
             for_choice(request, index, body.n),
@@ -67,7 +45,7 @@ def _completion_job(data: dict[str, Any], model: ServedModel, request_id: str) -
     requests = completion_requests(body, model, request_id)
     reply = Reply.for_completion(request_id, model.name, body.stream_options.include_usage)
     hidden = model.special_tokens | requests[0].stop_tokens
-    logprobs = model.logprob_format(body.logprobs)
+    logprobs = _logprob_format(model, body.logprobs)
     prompts = []
     for at, request in enumerate(requests):
         echo = _echo(body.prompt[at], request, body, model) if body.echo else None
@@ -81,6 +59,10 @@ def _completion_job(data: dict[str, Any], model: ServedModel, request_id: str) -
         ]
         prompts.append(choices)
     return Job(prompts, reply, body.stream)
+
+
+def _logprob_format(model: ServedModel, num_alternatives: int | None) -> LogprobFormat | None:
+    return None if num_alternatives is None else LogprobFormat(model.spellings, num_alternatives)
 
 
 def _answer(body: GenerationBody, detokenizer: Detokenizer) -> Answer:

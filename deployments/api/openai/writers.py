@@ -1,25 +1,77 @@
-"""One choice in OpenAI's shape, whole or as server-sent events."""
+"""A reply in OpenAI's shape, whole or as server-sent events."""
 
+import json
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from deployments.api.chat.parser import Content, Piece, Reasoning, ReplyParser, ToolCall
-from deployments.api.openai.logprobs import LogprobFormat, Score
-from deployments.api.openai.replies import Json, Reply, dump
+from deployments.api.openai.logprobs import LogprobFormat
+from deployments.api.text import Score
 from deployments.protocol import FinishReason, Logprob
+
+Json = dict[str, object]
+
+DONE = "data: [DONE]\n\n"
+
+# ASCII only: some clients split lines at Unicode's other line breaks too.
+dump = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def event(data: str) -> str:
+    return f"data: {data}\n\n"
+
+
+class Reply:
+    """What surrounds the choices."""
+
+    def __init__(
+        self, reply_id: str, model_name: str, include_usage: bool, kind: str, streamed_kind: str
+    ) -> None:
+        identity: Json = {"id": reply_id, "created": int(time.time()), "model": model_name}
+        self._whole = identity | {"object": kind}
+        self._streamed = identity | {"object": streamed_kind}
+        self._include_usage = include_usage
+
+    @classmethod
+    def for_chat(cls, request_id: str, model_name: str, include_usage: bool) -> Self:
+        kind = "chat.completion"
+        return cls(f"chatcmpl-{request_id}", model_name, include_usage, kind, f"{kind}.chunk")
+
+    @classmethod
+    def for_completion(cls, request_id: str, model_name: str, include_usage: bool) -> Self:
+        kind = "text_completion"
+        return cls(f"cmpl-{request_id}", model_name, include_usage, kind, kind)
+
+    def whole(self, choices: list[Json], usage: Json) -> str:
+        # One call for each choice, so that a thread with a large reply lets go of the GIL.
+        head = dump(self._whole | {"usage": usage}).removesuffix("}")
+        return f'{head},"choices":[{",".join(map(dump, choices))}]}}'
+
+    def choice_event(self, choice: Json) -> str:
+        return self._event([choice], usage=None)
+
+    def closing_events(self, usage: Json) -> str:
+        return self._event([], usage) + DONE if self._include_usage else DONE
+
+    def _event(self, choices: list[Json], usage: Json | None) -> str:
+        body = self._streamed | {"choices": choices}
+        if self._include_usage:
+            body["usage"] = usage
+        return event(dump(body))
 
 
 class Writer(ABC):
-    """Call `whole`, or else `opening_events`, `events` for each delta, and `closing_events`."""
+    """Writes one choice: `whole`, or `opening_events`, then `events`, then `closing_events`."""
 
     def __init__(self, reply: Reply, index: int, logprobs: LogprobFormat | None) -> None:
         self._reply = reply
         self._index = index
         self._logprobs = logprobs
-        # Chunks of plain text differ in nothing else, so the rest is serialised once.
-        sample = self._chunk(self._text_fields("TEXT"))
+        # Events of plain text differ in nothing else, so the rest is serialised once.
+        sample = self._event(self._text_fields("TEXT"))
         self._before_text, _, self._after_text = sample.rpartition('"TEXT"')
 
     @abstractmethod
@@ -39,11 +91,11 @@ class Writer(ABC):
     @abstractmethod
     def _text_fields(self, text: str) -> Json: ...
 
-    def _text_chunk(self, text: str) -> str:
+    def _text_event(self, text: str) -> str:
         return self._before_text + dump(text) + self._after_text if text else ""
 
-    def _chunk(self, fields: Json, logprobs: Json | None = None, reason: str | None = None) -> str:
-        return self._reply.chunk(self._choice(fields, logprobs, reason))
+    def _event(self, fields: Json, logprobs: Json | None = None, reason: str | None = None) -> str:
+        return self._reply.choice_event(self._choice(fields, logprobs, reason))
 
     def _choice(self, fields: Json, logprobs: Json | None, reason: str | None) -> Json:
         return {"index": self._index, **fields, "logprobs": logprobs, "finish_reason": reason}
@@ -77,29 +129,29 @@ class ChatWriter(Writer):
         return self._choice({"message": message}, logprobs, self._reason(reason))
 
     def opening_events(self, prompt_logprobs: list[Logprob]) -> str:
-        return self._chunk({"delta": {"role": "assistant", "content": ""}})
+        return self._event({"delta": {"role": "assistant", "content": ""}})
 
     def events(self, text: str, scores: Sequence[Score]) -> str:
         pieces = self._parser.feed(text) if text else []
         if not (scores and self._logprobs):
-            if len(pieces) == 1 and isinstance(pieces[0], Content):  # Nearly every chunk.
-                return self._text_chunk(pieces[0].text)
-            return "".join(map(self._piece_chunk, pieces))
+            if len(pieces) == 1 and isinstance(pieces[0], Content):  # Nearly every event.
+                return self._text_event(pieces[0].text)
+            return "".join(map(self._piece_event, pieces))
         last = self._delta(pieces[-1]) if pieces else {}
-        events = "".join(map(self._piece_chunk, pieces[:-1]))
-        return events + self._chunk({"delta": last}, self._logprobs.for_chat(scores))
+        events = "".join(map(self._piece_event, pieces[:-1]))
+        return events + self._event({"delta": last}, self._logprobs.for_chat(scores))
 
     def closing_events(self, reason: FinishReason) -> str:
-        events = "".join(map(self._piece_chunk, self._parser.finish()))
-        return events + self._chunk({"delta": {}}, reason=self._reason(reason))
+        events = "".join(map(self._piece_event, self._parser.finish()))
+        return events + self._event({"delta": {}}, reason=self._reason(reason))
 
     def _text_fields(self, text: str) -> Json:
         return {"delta": {"content": text}}
 
-    def _piece_chunk(self, piece: Piece) -> str:
+    def _piece_event(self, piece: Piece) -> str:
         if isinstance(piece, Content):
-            return self._text_chunk(piece.text)
-        return self._chunk({"delta": self._delta(piece)})
+            return self._text_event(piece.text)
+        return self._event({"delta": self._delta(piece)})
 
     def _delta(self, piece: Piece) -> Json:
         if isinstance(piece, Content):
@@ -168,15 +220,15 @@ class CompletionWriter(Writer):
     def opening_events(self, prompt_logprobs: list[Logprob]) -> str:
         if not self._echo:
             return ""
-        return self._chunk({"text": self._lead}, self._format([], self._echoed(prompt_logprobs)))
+        return self._event({"text": self._lead}, self._format([], self._echoed(prompt_logprobs)))
 
     def events(self, text: str, scores: Sequence[Score]) -> str:
         if scores:
-            return self._chunk({"text": text}, self._format(scores, []))
-        return self._text_chunk(text)
+            return self._event({"text": text}, self._format(scores, []))
+        return self._text_event(text)
 
     def closing_events(self, reason: FinishReason) -> str:
-        return self._chunk({"text": ""}, reason=reason)
+        return self._event({"text": ""}, reason=reason)
 
     def _text_fields(self, text: str) -> Json:
         return {"text": text}

@@ -1,1 +1,1 @@
-"""Decides what each step of the torch engine computes. It uses no tensors and reads no clock."""
+"""Decides what each step computes. It uses no tensors and reads no clock."""

@@ -8,15 +8,17 @@ from operator import attrgetter
 from cache.hashing import count_held, count_shared
 from cache.pool import BlockPool
 from cache.tiers.copying import Copied
+from deployments.engines.interface import EngineStats
+from deployments.engines.scheduling.order import virtual_arrival
 from deployments.engines.scheduling.sequence import Sequence
 from deployments.engines.scheduling.speculation.speculator import Speculator
 from deployments.engines.scheduling.speculation.trees import MoveRows
 from deployments.engines.scheduling.step import Result, Span, Step
 from deployments.engines.scheduling.transfers import Restoring, Transfers
-from deployments.engines.state import ReplicaState, due
-from deployments.protocol import Delta, EngineError, Request, Start
+from deployments.engines.state import ReplicaState
+from deployments.protocol import Delta, EngineError, Prefill, Request
 from router.messages import Load
-from router.misses import Findings
+from router.misses import Lookup
 
 _rank = attrgetter("rank")
 _REESTIMATED = 16  # Further back in the queue, the first estimate of a request's work will do.
@@ -32,15 +34,13 @@ class Limits:
 
 
 class Scheduler:
-    def __init__(
-        self, num_blocks: int, state: ReplicaState, limits: Limits, move: MoveRows | None = None
-    ) -> None:
+    def __init__(self, state: ReplicaState, limits: Limits, move: MoveRows | None = None) -> None:
         """Speculation needs `move`, which copies rows of the KV."""
-        self.pool = BlockPool(num_blocks, state.log, state.leases)
+        self.pool = BlockPool(state.num_blocks, state.log, state.leases)
         self.transfers = Transfers(self.pool, state)
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
-        self.num_preemptions = 0
+        self.stats = EngineStats()
         self._state = state
         self._block_size = state.hasher.block_size
         self._limits = limits
@@ -48,7 +48,7 @@ class Scheduler:
         self._arrivals = count()
         self._speculator = None
         if limits.speculation and move:
-            self._speculator = Speculator(self._sequences, self.pool, state, move)
+            self._speculator = Speculator(self._sequences, self.pool, state, self.stats, move)
 
     def add(self, request: Request, now: float) -> None:
         """Queue a request, unless it could never finish and would block the queue."""
@@ -58,14 +58,15 @@ class Scheduler:
             raise EngineError(f"a request needs a prompt, and room in a cache of {capacity} tokens")
         if request.id in self._sequences:
             raise EngineError(f"request {request.id} is already here")
-        place = due(request, now)
+        seconds = 0.0
         if self._limits.short_first:
             num_on_device = count_held(request.hashes, self.pool.by_hash)
-            place += self._state.lateness(request, num_on_device, now)
+            seconds = self._state.estimate_prefill(request, num_on_device, now)
+        rank = virtual_arrival(request, now, seconds), next(self._arrivals)
         tokens, hashes = [*request.prompt, *request.output], list(request.hashes)
         if request.output:
             self._state.hasher.extend(hashes, tokens, request.salt)
-        sequence = Sequence(request, (place, next(self._arrivals)), tokens, hashes)
+        sequence = Sequence(request, rank, tokens, hashes)
         self._sequences[request.id] = sequence
         insort(self.waiting, sequence, key=_rank)
 
@@ -91,10 +92,10 @@ class Scheduler:
             if not budget and not (static and admitting):
                 break
             if not sequence.blocks:
-                if not (admitting or (static and sequence.awaited_sibling)):
+                if not (admitting or (static and sequence.awaited_prefix)):
                     continue
                 if self._count_coming(sequence, self._prefilling()):
-                    sequence.awaited_sibling = True  # It still belongs to this static batch.
+                    sequence.awaited_prefix = True  # It still belongs to this static batch.
                     continue
                 admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
             if sequence.blocks and budget and not sequence.num_restoring:
@@ -125,7 +126,7 @@ class Scheduler:
             sequence = self._sequences[span.request.id]
             end = span.start + len(span.tokens)
             if span.start < sequence.num_ever_computed:
-                self._state.num_recomputed += min(end, sequence.num_ever_computed) - span.start
+                self.stats.recomputed_tokens += min(end, sequence.num_ever_computed) - span.start
             if span.targets:
                 sequence.prompt_logprobs[span.start :] = result.prompt_logprobs
             if not span.samples:
@@ -144,7 +145,7 @@ class Scheduler:
         if restoring.is_wanted:
             sequence = restoring.sequence
             sequence.num_restoring = 0
-            sequence.start = sequence.start or Start({"device": sequence.num_computed, **found})
+            sequence.found = sequence.found or {"device": sequence.num_computed, **found}
             self._advance(sequence, sequence.num_computed + sum(found.values()), now)
 
     def clear(self) -> None:
@@ -188,13 +189,13 @@ class Scheduler:
         sequence.num_ever_computed = max(sequence.num_ever_computed, sequence.num_computed)
         self._release(sequence, now)
         insort(self.waiting, sequence, key=_rank)
-        self.num_preemptions += 1
+        self.stats.preemptions += 1
 
     def _release(self, sequence: Sequence, now: float) -> None:
         self.pool.release(sequence.blocks, now)
         sequence.blocks, sequence.num_computed = [], 0
         sequence.num_restoring, sequence.is_caching = 0, True
-        sequence.awaited_sibling = False
+        sequence.awaited_prefix = False
 
     def _num_reusable(self, sequence: Sequence) -> int:
         """Count the blocks that may come from a cache. The last token is run for its logits."""
@@ -230,12 +231,12 @@ class Scheduler:
         wanted = range(len(cached), self._num_reusable(sequence))
         planned = self.transfers.restore(sequence, wanted, now)
         sequence.num_restoring = planned * self._block_size if planned > len(cached) else 0
-        if not sequence.start:
+        if not sequence.found:
             on_device = count_held(sequence.hashes, self.pool.by_hash, len(cached))
             available = self._state.count_available(sequence.hashes, on_device)
-            sequence.findings = Findings(available, planned)
+            sequence.lookup = Lookup(available, planned)
         if not sequence.num_restoring:
-            sequence.start = sequence.start or Start({"device": sequence.num_computed})
+            sequence.found = sequence.found or {"device": sequence.num_computed}
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_rank)
         return True
@@ -261,8 +262,6 @@ class Scheduler:
         is_first = sequence.num_generated == len(sequence.request.output)
         delta = sequence.append(result.tokens)
         delta.logprobs = result.logprobs[: len(delta.tokens)]
-        if is_first and sequence.start:
-            delta.start = sequence.start
-            delta.start.findings = sequence.findings
-            delta.start.prompt_logprobs = sequence.prompt_logprobs
+        if is_first:
+            delta.prefill = Prefill(sequence.found, sequence.lookup, sequence.prompt_logprobs)
         return delta

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from cache.events import Source
 from cache.hashing import BlockHash
-from deployments.protocol import Delta, Logprob, Request, Start
-from router.misses import Findings
+from deployments.protocol import Delta, Logprob, Request
+from router.misses import Lookup
 
 
 @dataclass(eq=False, slots=True)
@@ -18,12 +19,13 @@ class Sequence:
     num_computed: int = 0
     num_saved: int = 0  # tokens whose whole chunks have been offered to the tiers
     num_ever_computed: int = 0  # before its preemptions
-    findings: Findings = field(default_factory=Findings)
+    lookup: Lookup = field(default_factory=Lookup)
     work: int = 0  # the tokens that it is expected to compute, while it waits
-    awaited_sibling: bool = False
+    awaited_prefix: bool = False  # It was held back while another request computed its prefix.
     num_restoring: int = 0  # where the restore that it waits for will end
     is_caching: bool = True  # until the cache is cleared under it
-    start: Start | None = None  # set once, before anything is computed
+    # Its cached tokens by source, as of its first admission. A preemption does not change them.
+    found: dict[Source, int] = field(default_factory=dict)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     @property

@@ -1,4 +1,4 @@
-"""The copies into and out of the pool that are due, and the blocks that they keep in use."""
+"""Copies into and out of the pool, and the blocks that they keep in use until they end."""
 
 from collections import abc
 from dataclasses import dataclass
@@ -30,18 +30,17 @@ class Restoring:
 
 
 class Transfers:
-    """Whoever takes a transfer from `due` reports its end, even if it failed."""
+    """Whoever takes a transfer from `pending` reports its end, even if it failed."""
 
     def __init__(self, pool: BlockPool, state: ReplicaState) -> None:
-        self.due: list[Save | Restoring] = []
+        self.pending: list[Save | Restoring] = []
         self.num_saving = 0
         self._pool = pool
         self._state = state
-        state.spill = self.spill
 
     def take(self) -> list[Save | Restoring]:
-        due, self.due = self.due, []
-        return due
+        pending, self.pending = self.pending, []
+        return pending
 
     def save(self, sequence: Sequence, now: float) -> None:
         """Save the chunks that a sequence has completed since the last call."""
@@ -65,7 +64,7 @@ class Transfers:
         plan = self._state.plan_restore(sequence.hashes, wanted, sequence.request.peer, now)
         if plan.chunks:
             self._pool.acquire(sequence.blocks[plan.start : plan.stop])
-            self.due.append(Restoring(plan, sequence, sequence.blocks))
+            self.pending.append(Restoring(plan, sequence, sequence.blocks))
         return plan.stop
 
     def end_restore(self, restoring: Restoring) -> None:
@@ -77,4 +76,4 @@ class Transfers:
                 blocks = table[chunk.start : chunk.stop]
                 self._pool.acquire(blocks)
                 self.num_saving += 1
-                self.due.append(Save(chunk, blocks, until))
+                self.pending.append(Save(chunk, blocks, until))

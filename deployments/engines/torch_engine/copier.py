@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from cache.chunks import Chunk
-from cache.tiers.copying import FrameStore, restore_chunks, save_chunk
+from cache.tiers.copying import restore_chunks, save_chunk
+from cache.tiers.store import ChunkStore
 from deployments.engines.scheduling.scheduler import Scheduler
 from deployments.engines.scheduling.transfers import Restoring, Save
 from deployments.engines.staging import mark, pin, side_stream
@@ -18,14 +19,14 @@ from deployments.engines.torch_engine.kv import PagedKV
 
 class Copier:
     def __init__(
-        self, kv: PagedKV, store: FrameStore, scheduler: Scheduler, changed: threading.Condition
+        self, kv: PagedKV, store: ChunkStore, scheduler: Scheduler, changed: threading.Condition
     ) -> None:
         self._kv, self._store, self._scheduler, self._changed = kv, store, scheduler, changed
         self._saver = ThreadPoolExecutor(1, "chunk-save")  # One, so that heads precede tails.
         self._loaders = ThreadPoolExecutor(4, "chunk-load")
         pin(store.arena, kv.device)
 
-    def start_due(self) -> None:
+    def start_pending(self) -> None:
         """Call with the lock held."""
         for transfer in self._scheduler.transfers.take():
             if isinstance(transfer, Save):
@@ -80,7 +81,7 @@ class Copier:
         finally:
             with self._changed:
                 self._scheduler.end_restore(restoring, copies, time.monotonic())
-                self.start_due()
+                self.start_pending()
                 self._changed.notify()
 
     def _out(

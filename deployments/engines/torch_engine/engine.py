@@ -11,6 +11,8 @@ import torch
 from prometheus_client.core import Metric
 
 from cache.chunks import Chunk
+from cache.hashing import BlockHash
+from cache.rates import MIN_MEASURED_TOKENS
 from cache.tiers.store import ChunkStore
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
 from deployments.engines.scheduling.step import Result, Step
@@ -28,9 +30,6 @@ from router.messages import Load
 
 logger = logging.getLogger(__name__)
 
-# A smaller step is bound by reading the weights, and says little about the speed of prefill.
-_MIN_MEASURED_TOKENS = 64
-
 
 class TorchEngine:
     """Create it on the event loop that will read its streams."""
@@ -41,17 +40,16 @@ class TorchEngine:
         state: ReplicaState,
         store: ChunkStore,
         limits: Limits,
-        kv_cache_tokens: int,
         num_threads: int = 1,
         grammars: ProcessorFactory = lambda request: None,
         custom: Sequence[ProcessorFactory] = (),
+        stall_seconds: float = math.inf,
     ) -> None:
-        block_size = state.hasher.block_size
-        num_blocks = kv_cache_tokens // block_size
+        num_blocks, block_size = state.num_blocks, state.hasher.block_size
         runner.allocate(num_blocks, block_size)
         self.max_context = min(runner.architecture.max_context, num_blocks * block_size)
-        self.store = state.tiers = store
-        self.scheduler = Scheduler(num_blocks, state, limits, runner.kv.move)
+        self.scheduler = Scheduler(state, limits, runner.kv.move)
+        self.stats = self.scheduler.stats
         self._runner = runner
         self._factories = [*custom, grammars]  # The grammar has the last word.
         self._has_custom = bool(custom)
@@ -61,24 +59,19 @@ class TorchEngine:
         self._mailboxes: dict[str, Mailbox] = {}
         self._loop = asyncio.get_running_loop()
         self._closed = False
-        self.stall_seconds = self._step_began = math.inf
+        self._stall_seconds, self._step_began = stall_seconds, math.inf
         self._thread = threading.Thread(
             target=self._run, args=(num_threads,), name="step-loop", daemon=True
         )
         self._thread.start()
 
     @property
-    def num_preemptions(self) -> int:
-        return self.scheduler.num_preemptions
-
-    @property
     def num_waiting(self) -> int:
         return len(self.scheduler.waiting)
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        if (
-            self._has_custom or request.sampling.grammar is not None or request.output
-        ):  # These can be slow.
+        may_be_slow = self._has_custom or request.sampling.grammar is not None or request.output
+        if may_be_slow:
             processors = await asyncio.to_thread(self._make_processors, request)
         else:
             processors = built_in(request)
@@ -108,20 +101,24 @@ class TorchEngine:
     def own_metrics(self) -> list[Metric]:
         return []
 
+    def spill(self, chain: Sequence[BlockHash], until: float) -> None:
+        with self._changed:
+            self.scheduler.transfers.spill(chain, until)
+
     async def export(self, chunk: Chunk) -> bytes | None:
         return await asyncio.to_thread(self.copier.export, chunk)
 
     async def clear(self) -> None:
         with self._changed:
             self.scheduler.clear()
-            self.copier.start_due()
+            self.copier.start_pending()
         await asyncio.to_thread(self.copier.flush)  # Or a late save would refill a tier.
 
     async def check_health(self) -> None:
         if self._closed:
             raise EngineError("the step loop has stopped")
-        if time.monotonic() - self._step_began > self.stall_seconds:
-            raise EngineError(f"a step has hung for over {self.stall_seconds:g} s")
+        if time.monotonic() - self._step_began > self._stall_seconds:
+            raise EngineError(f"a step has hung for over {self._stall_seconds:g} s")
 
     def close(self) -> None:
         with self._changed:
@@ -129,7 +126,6 @@ class TorchEngine:
             self._changed.notify()
         self._thread.join(timeout=10)  # It may hang.
         self.copier.close()
-        self.store.close()
 
     def _make_processors(self, request: Request) -> list[LogitsProcessor]:
         made = [factory(request) for factory in self._factories]
@@ -148,12 +144,11 @@ class TorchEngine:
                 self._step_began = math.inf
                 with self._changed:
                     now = time.monotonic()
-                    if (
-                        size := sum(len(span.tokens) for span in step.spans)
-                    ) >= _MIN_MEASURED_TOKENS:
+                    size = sum(len(span.tokens) for span in step.spans)
+                    if size >= MIN_MEASURED_TOKENS:
                         self._rates.computed(size, now - began)
                     news = self.scheduler.commit(step, results, now)
-                    self.copier.start_due()
+                    self.copier.start_pending()
                 if news:
                     self._loop.call_soon_threadsafe(self._deliver, news)
         finally:
@@ -165,7 +160,7 @@ class TorchEngine:
         with self._changed:
             while not self._closed:
                 step = self.scheduler.plan(time.monotonic())
-                self.copier.start_due()
+                self.copier.start_pending()
                 if step.spans:
                     return step
                 self._changed.wait()

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import torch
 
-from cache.tiers.interface import ChunkSpec, TierObserver
+from cache.tiers.interface import ChunkSpec
+from cache.tiers.store import ChunkStore
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import fingerprint
+from deployments.engines.interface import LoadedModel
 from deployments.engines.scheduling.scheduler import Limits
-from deployments.engines.sizing import count_threads, cpu_kv_bytes, open_store
+from deployments.engines.sizing import count_threads, cpu_kv_bytes
 from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.engine import TorchEngine
 from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.sampling.grammar import Grammars
 from deployments.engines.torch_engine.sampling.processors import ProcessorFactory
-from deployments.protocol import LocalEngine
 
 # A larger step is hardly faster, and makes every stream in it wait longer for its next token.
 _BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
@@ -31,9 +32,7 @@ def check(settings: Settings, model_dir: Path) -> None:
         raise StartupError(f"max_context is above the model's limit of {limit} tokens")
 
 
-def start(
-    settings: Settings, model_dir: Path, state: ReplicaState, observer: TierObserver
-) -> LocalEngine:
+def load(settings: Settings, model_dir: Path) -> LoadedModel:
     threads = count_threads(settings)
     torch.set_num_threads(threads)
     runner = ModelRunner(model_dir, settings.device, settings.dtype)
@@ -56,10 +55,14 @@ def start(
         chunk_size=settings.chunk_size,
     )
     spec = ChunkSpec(digest, settings.chunk_size, runner.kv_bytes_per_token)
-    store = open_store(settings, state, observer, spec)
     grammars = Grammars(model_dir, runner.architecture.vocab_size)
     custom = _import_processors(settings)
-    return TorchEngine(runner, state, store, limits, tokens, threads, grammars, custom)
+
+    def start(state: ReplicaState, store: ChunkStore) -> TorchEngine:
+        stall_seconds = settings.stall_timeout_s
+        return TorchEngine(runner, state, store, limits, threads, grammars, custom, stall_seconds)
+
+    return LoadedModel(spec, tokens // settings.block_size, start)
 
 
 def _import_processors(settings: Settings) -> list[ProcessorFactory]:

@@ -26,8 +26,9 @@ class _Block:
 class Translator:
     """Call with the state's lock held."""
 
-    def __init__(self, state: ReplicaState) -> None:
-        self.group = 0
+    def __init__(self, state: ReplicaState, group: int) -> None:
+        """Follow one of vLLM's groups of layers."""
+        self._group = group
         self.held: set[BlockHash] = set()
         self.num_clears = 0
         self._awaits_clear = False
@@ -58,7 +59,7 @@ class Translator:
         self._log.emit(Cleared("device"))
 
     def _follows(self, event: dict[str, Any]) -> bool:
-        return event.get("medium") == "GPU" and (event.get("group_idx") or 0) == self.group
+        return event.get("medium") == "GPU" and (event.get("group_idx") or 0) == self._group
 
     def _store(self, event: dict[str, Any]) -> None:
         theirs, size = event["block_hashes"], event["block_size"]
@@ -103,12 +104,13 @@ class Translator:
         return [Stored("device", list(self.held))]
 
 
-class EventBridge:
+class EventSubscriber:
     """Reads vLLM's publisher on its own thread, and asks for a replay of whatever it has missed."""
 
-    def __init__(self, state: ReplicaState, endpoint: str, replay_endpoint: str) -> None:
-        self.translator = Translator(state)
-        self._lock = state.lock
+    def __init__(
+        self, translator: Translator, lock: threading.RLock, endpoint: str, replay_endpoint: str
+    ) -> None:
+        self.translator, self._lock = translator, lock
         self._endpoint, self._replay_endpoint = endpoint, replay_endpoint
         self._next = 0
         self._context = zmq.Context()

@@ -1,7 +1,7 @@
-"""From the settings to a vLLM engine. vLLM itself is imported only by `start`."""
+"""From the settings to a vLLM engine. vLLM itself is imported only by `load`."""
 
-import logging
 import os
+from functools import partial
 from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,16 +9,11 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from cache.tiers.interface import ChunkSpec, TierObserver
-from cache.tiers.store import ChunkStore
+from cache.tiers.interface import ChunkSpec
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import fingerprint
-from deployments.engines.sizing import count_threads, cpu_kv_bytes, open_store
-from deployments.engines.state import ReplicaState
-from deployments.engines.vllm_engine.connector.service import Geometry
-from deployments.protocol import LocalEngine
-
-logger = logging.getLogger(__name__)
+from deployments.engines.interface import LoadedModel
+from deployments.engines.sizing import count_threads, cpu_kv_bytes
 
 # vLLM's arguments that we set, and what to use instead.
 _OURS = {
@@ -66,9 +61,7 @@ def check(settings: Settings, model_dir: Path) -> None:
         raise StartupError("engine=vllm needs a block_size of at least 16")
 
 
-def start(
-    settings: Settings, model_dir: Path, state: ReplicaState, observer: TierObserver
-) -> LocalEngine:
+def load(settings: Settings, model_dir: Path) -> LoadedModel:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # All its processes are on this machine.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -76,25 +69,24 @@ def start(
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ["OMP_NUM_THREADS"] = str(count_threads(settings))
     from deployments.engines.vllm_engine.engine import VllmEngine
+    from deployments.engines.vllm_engine.launch import RunningVllm
 
-    def open_tiers(geometry: Geometry) -> ChunkStore:
-        tiers = settings
-        if geometry.problem:
-            logger.warning("The RAM and disk tiers are off for this model: %s", geometry.problem)
-            tiers = settings.model_copy(update={"ram_cache": 0, "disk_cache": 0})
-        digest = fingerprint(
-            model_dir,
-            engine="vllm",
-            dtype=settings.dtype,
-            geometry=geometry,
-            arguments={k: v for k, v in settings.engine_args.items() if k not in _ONLY_SIZES},
-            block_size=settings.block_size,
-            chunk_size=settings.chunk_size,
-        )
-        spec = ChunkSpec(digest, settings.chunk_size, geometry.bytes_per_token)
-        return open_store(tiers, state, observer, spec)
-
-    return VllmEngine(_arguments(settings, model_dir), state, open_tiers)
+    vllm = RunningVllm(_arguments(settings, model_dir), settings.hasher, settings.chunk_size)
+    digest = fingerprint(
+        model_dir,
+        engine="vllm",
+        dtype=settings.dtype,
+        geometry=vllm.geometry.for_fingerprint(),
+        arguments={k: v for k, v in settings.engine_args.items() if k not in _ONLY_SIZES},
+        block_size=settings.block_size,
+        chunk_size=settings.chunk_size,
+    )
+    return LoadedModel(
+        ChunkSpec(digest, settings.chunk_size, vllm.geometry.bytes_per_token),
+        vllm.num_blocks,
+        partial(VllmEngine, vllm, stall_seconds=settings.stall_timeout_s),
+        vllm.geometry.problem,
+    )
 
 
 def _arguments(settings: Settings, model_dir: Path) -> dict[str, Any]:

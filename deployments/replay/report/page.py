@@ -82,7 +82,7 @@ def draw_plots(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
         yield "The policies side by side", _draw_bars(runs)
         yield "How long requests wait for their first token", _draw_waits(runs)
         return
-    along = max(swept, key=lambda name: len({getattr(run.setup, name) for run in runs}))
+    along = max(swept, key=lambda name: len({getattr(run.scenario, name) for run in runs}))
     groups = defaultdict(list)
     for run in runs:
         groups[describe(run, [name for name in swept if name != along])].append(run)
@@ -95,7 +95,7 @@ def draw_plots(runs: Sequence[Run]) -> Iterator[tuple[str, Figure]]:
 
 def _draw_bars(runs: Sequence[Run]) -> Figure:
     figure = Figure(figsize=(11, 1 + 0.35 * len(runs)), layout="constrained")
-    policies = [run.setup.policy for run in runs]
+    policies = [run.scenario.policy for run in runs]
     for name, axes in zip(_PLOTTED, figure.subplots(1, len(_PLOTTED), sharey=True), strict=True):
         values = [run.figures()[name] for run in runs]
         bars = axes.barh(policies, values, color=list(map(_colour, policies)))
@@ -111,7 +111,7 @@ def _draw_waits(runs: Sequence[Run]) -> Figure:
     axes, shares = figure.subplots(), np.linspace(0, 1, 201)
     for run in runs:
         waits = np.quantile([sample.ttft_s for sample in run.samples], shares)
-        axes.plot(waits, shares, color=_colour(run.setup.policy), label=run.setup.policy)
+        axes.plot(waits, shares, color=_colour(run.scenario.policy), label=run.scenario.policy)
     axes.set(xscale="log", xlabel="TTFT (s)", ylabel="requests that wait no longer")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     _finish(figure, axes)
@@ -121,8 +121,8 @@ def _draw_waits(runs: Sequence[Run]) -> Figure:
 def _draw_sweep(runs: Sequence[Run], along: str) -> Figure:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     lines = defaultdict(list)
-    for run in sorted(runs, key=lambda run: getattr(run.setup, along)):
-        lines[run.setup.policy].append(run.settings() | run.figures())
+    for run in sorted(runs, key=lambda run: getattr(run.scenario, along)):
+        lines[run.scenario.policy].append(run.settings() | run.figures())
     for name, axes in zip(_PLOTTED, figure.subplots(1, len(_PLOTTED)), strict=True):
         for policy, rows in lines.items():
             xs, ys = [row[along] for row in rows], [row[name] for row in rows]

@@ -1,4 +1,4 @@
-"""Several simulations of one trace, and how their setups differ."""
+"""Several simulations of one trace, and how their scenarios differ."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -6,17 +6,17 @@ from typing import Any
 
 from deployments.replay.report.summary import Sample, summarise
 from deployments.replay.report.table import cell, heading
-from deployments.replay.simulation.scenario import Setup
+from deployments.replay.simulation.scenario import Scenario
 
 
 @dataclass(frozen=True)
 class Run:
-    setup: Setup
+    scenario: Scenario
     samples: Sequence[Sample]  # at least one
     rejected: int  # requests too large for one replica's cache
 
     def settings(self) -> dict[str, Any]:
-        return asdict(self.setup) | {"without": sorted(self.setup.without)}
+        return asdict(self.scenario) | {"without": sorted(self.scenario.without)}
 
     def figures(self) -> dict[str, Any]:
         return {**summarise(self.samples), "rejected": self.rejected}

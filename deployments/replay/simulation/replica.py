@@ -1,44 +1,49 @@
-"""A simulated replica: the real slots, scheduler, pool and ledgers, with a clock for a model."""
+"""A simulated replica: the real slots, scheduler and tables, and a clock in place of a model."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from cache.bookkeeping import Bookkeeping
 from cache.chunks import Chunk
 from cache.events import Source, Tier
 from cache.hashing import BlockHash, BlockHasher
-from cache.tiers.chunk_table import Ledger
+from cache.options import CacheOptions
+from cache.tiers.chunk_table import ChunkTable
 from cache.tiers.copying import Copied
+from deployments.engines.lifecycle import ActiveRequest, RequestLifecycle
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
 from deployments.engines.scheduling.step import Result, Step
 from deployments.engines.scheduling.transfers import Restoring, Save
-from deployments.engines.state import CacheOptions, ReplicaState
-from deployments.protocol import Delta
+from deployments.engines.state import ReplicaState
+from deployments.protocol import Delta, EngineError, Request
 from deployments.replay.simulation.clock import Clock
-from deployments.replay.simulation.scenario import Setup
+from deployments.replay.simulation.scenario import Scenario
+from router.messages import Proposal
 
 _COPY_SPEEDS: dict[Source, float] = {"ram": 2, "peer": 1, "disk": 0.25}  # times `copy_rate`
 
 
-class LedgerTiers:
-    def __init__(self, state: ReplicaState, setup: Setup) -> None:
-        sizes: dict[Tier, int] = {"ram": setup.ram_tokens, "disk": setup.disk_tokens}
-        self.ledgers = {
-            tier: Ledger(tier, tokens // state.planner.chunk_size, state.log, state.leases)
+class SimulatedTiers:
+    def __init__(self, scenario: Scenario, chunk_size: int, bookkeeping: Bookkeeping) -> None:
+        sizes: dict[Tier, int] = {"ram": scenario.ram_tokens, "disk": scenario.disk_tokens}
+        self.tables = {
+            tier: ChunkTable(tier, tokens // chunk_size, bookkeeping.log, bookkeeping.leases)
             for tier, tokens in sizes.items()
-            if tokens >= state.planner.chunk_size
+            if tokens >= chunk_size
         }
+        self.capacity = max((table.capacity for table in self.tables.values()), default=0)
 
     def locate(self, key: BlockHash) -> Tier | None:
-        return next((tier for tier, ledger in self.ledgers.items() if key in ledger), None)
+        return next((tier for tier, table in self.tables.items() if key in table), None)
 
     def wants(self, key: BlockHash) -> bool:
-        return any(key not in ledger for ledger in self.ledgers.values())
+        return any(key not in table for table in self.tables.values())
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
-        for ledger in self.ledgers.values():
-            ledger.touch(keys, until)
+        for table in self.tables.values():
+            table.touch(keys, until)
 
 
 @dataclass(slots=True)
@@ -54,27 +59,37 @@ class _Run:
 class SimulatedReplica:
     def __init__(
         self,
-        setup: Setup,
+        name: str,
+        scenario: Scenario,
         hasher: BlockHasher,
         options: CacheOptions,
         limits: Limits,
         clock: Clock,
         peers: dict[str, "SimulatedReplica"],
+        on_delta: Callable[[str, Delta], None],
+        on_change: Callable[[], None],
     ) -> None:
-        self.state = ReplicaState(hasher, options)
-        self.tiers = self.state.tiers = LedgerTiers(self.state, setup)
-        self.scheduler = Scheduler(setup.cache_tokens // hasher.block_size, self.state, limits)
-        largest = max(setup.cache_tokens, setup.ram_tokens, setup.disk_tokens)
-        self.state.capacity = largest // hasher.block_size
-        self.on_delta: Callable[[str, Delta], None] = lambda request_id, delta: None
-        self.on_change: Callable[[], None] = lambda: None
-        self._setup, self._clock, self._peers = setup, clock, peers
+        """`on_delta` hears each request's first and last delta."""
+        bookkeeping, num_blocks = Bookkeeping(), scenario.cache_tokens // hasher.block_size
+        self.tiers = SimulatedTiers(scenario, options.chunk_size, bookkeeping)
+        self.state = ReplicaState(hasher, options, num_blocks, bookkeeping, self.tiers)
+        self.scheduler = Scheduler(self.state, limits)
+        self._lifecycle = RequestLifecycle(name, self.state, self.scheduler.transfers.spill)
+        self._active: dict[str, ActiveRequest] = {}
+        self._on_delta, self._on_change = on_delta, on_change
+        self._scenario, self._clock, self._peers = scenario, clock, peers
         self._run: _Run | None = None
 
     def holds(self, chunk: Chunk) -> bool:
         return chunk.key in self.scheduler.pool.by_hash or self.tiers.locate(chunk.key) is not None
 
-    def wake(self) -> None:
+    def submit(self, request: Request, proposal: Proposal) -> None:
+        now = self._clock.now
+        self._active[request.id] = active = self._lifecycle.accept(request, proposal, now)
+        self.scheduler.add(active.request, now)
+        self._wake()
+
+    def _wake(self) -> None:
         """Start a step, or cut a run of decode steps short to let new work in."""
         if run := self._run:
             needed = max(1, math.ceil((self._clock.now - run.began) / run.seconds_each))
@@ -85,9 +100,9 @@ class SimulatedReplica:
             self._start_transfers()
             if step.spans:
                 num_tokens = sum(len(span.tokens) for span in step.spans)
-                seconds = max(self._setup.step_s, num_tokens / self._setup.prefill_rate)
+                seconds = max(self._scenario.step_s, num_tokens / self._scenario.prefill_rate)
                 self._begin(_Run(step, self._clock.now, seconds, self._count_repeats(step)))
-        self.on_change()
+        self._on_change()
 
     def _count_repeats(self, step: Step) -> int:
         """Count the equal steps until some request ends or needs another block."""
@@ -108,23 +123,28 @@ class SimulatedReplica:
         if run is not self._run:
             return
         self._run, spans = None, run.step.spans
-        if run.seconds_each > self._setup.step_s:
+        if run.seconds_each > self._scenario.step_s:
             self.state.rates.computed(sum(len(span.tokens) for span in spans), run.seconds_each)
         sampled, nothing = Result([0] * run.repeats), Result()
         results = [sampled if span.samples else nothing for span in spans]
         news = self.scheduler.commit(run.step, results, self._clock.now)
         self._start_transfers()
         for request_id, delta in news.items():
-            if isinstance(delta, Delta) and (delta.start or delta.finish_reason):
-                self.on_delta(request_id, delta)
-        self.wake()
+            if isinstance(delta, EngineError):
+                raise delta
+            delta = self._lifecycle.advance(self._active[request_id], delta, self._clock.now)
+            if delta.finish_reason:
+                del self._active[request_id]
+            if delta.start or delta.finish_reason:
+                self._on_delta(request_id, delta)
+        self._wake()
 
     def _start_transfers(self) -> None:
         for transfer in self.scheduler.transfers.take():
             if isinstance(transfer, Save):
-                for ledger in self.tiers.ledgers.values():
-                    if ledger.takes(transfer.chunk):
-                        ledger.add(transfer.chunk, transfer.until)
+                for table in self.tiers.tables.values():
+                    if table.takes(transfer.chunk):
+                        table.add(transfer.chunk, transfer.until)
                 self.scheduler.transfers.end_save(transfer)
             else:
                 copies = self._copy(transfer)
@@ -137,11 +157,11 @@ class SimulatedReplica:
             if source == "peer" and not self._peers[plan.peer or ""].holds(chunk):
                 break
             num_blocks = min(chunk.stop, plan.stop) - max(chunk.start, plan.start)
-            rate = self._setup.copy_rate * _COPY_SPEEDS[source]
+            rate = self._scenario.copy_rate * _COPY_SPEEDS[source]
             copies.append((source, num_blocks, self.state.planner.chunk_size / rate))
         return copies
 
     def _end_restore(self, restoring: Restoring, copies: list[Copied]) -> None:
         self.scheduler.end_restore(restoring, copies, self._clock.now)
         self._start_transfers()
-        self.wake()
+        self._wake()

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-PEERS = ("round-robin", "ray-prefix", "sglang", "dynamo", "llm-d", "lmetric")
-# `warmslot-routing` is our choice of replica alone, run as a peer is.
-POLICIES = ("warmslot", "warmslot-routing", *PEERS)
+BASELINES = ("round-robin", "ray-prefix", "sglang", "dynamo", "llm-d", "lmetric")
+# `warmslot-routing` is our choice of replica alone, run as a baseline is.
+POLICIES = ("warmslot", "warmslot-routing", *BASELINES)
 
 
 @dataclass(frozen=True)
-class Setup:
+class Scenario:
     policy: str = "warmslot"
     replicas: int = 8
     cache_tokens: int = 500_000  # this and the tiers are for each replica

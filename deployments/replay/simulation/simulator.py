@@ -7,14 +7,14 @@ from statistics import mean
 
 from cache.chunks import ChunkPlanner
 from cache.hashing import BlockHash, BlockHasher
+from cache.options import CacheOptions
 from deployments.engines.scheduling.scheduler import Limits
-from deployments.engines.state import CacheOptions, Visit
 from deployments.protocol import Delta, Request
 from deployments.replay.report.summary import Sample
 from deployments.replay.simulation import baselines
 from deployments.replay.simulation.clock import Clock
 from deployments.replay.simulation.replica import SimulatedReplica
-from deployments.replay.simulation.scenario import Setup
+from deployments.replay.simulation.scenario import Scenario
 from deployments.replay.trace import Trace, TraceRequest
 from router.policy import Policy, Prompt, RoundRobin
 from router.pricing import Warmslot
@@ -37,14 +37,14 @@ _VARIANTS: dict[str, list[Callable[[], Policy]]] = {
 
 
 def simulate(
-    trace: Trace, setup: Setup, progress: Callable[[int], None] = lambda num_requests: None
+    trace: Trace, scenario: Scenario, progress: Callable[[int], None] = lambda num_requests: None
 ) -> list[Sample]:
     """Return a sample for each request that fits in one replica's cache."""
-    first, *others = _VARIANTS[setup.policy]
-    if setup.policy == "warmslot" and "short-first" in setup.without:
+    first, *others = _VARIANTS[scenario.policy]
+    if scenario.policy == "warmslot" and "short-first" in scenario.without:
         [first] = _VARIANTS["warmslot-routing"]
-    runs = [_Cluster(trace, setup, first(), progress).run()]
-    runs += [_Cluster(trace, setup, other(), lambda _: None).run() for other in others]
+    runs = [_Cluster(trace, scenario, first(), progress).run()]
+    runs += [_Cluster(trace, scenario, other(), lambda _: None).run() for other in others]
     return min(runs, key=lambda samples: mean([0, *(sample.ttft_s for sample in samples)]))
 
 
@@ -62,9 +62,9 @@ class _TraceHasher(BlockHasher):
 
 
 @dataclass(slots=True)
-class _Flight:
+class _Pending:
     decision: Decision
-    visit: Visit
+    num_output: int
     arrival: float
     ttft: float = 0.0
     num_cached: int = 0
@@ -72,10 +72,10 @@ class _Flight:
 
 class _Cluster:
     def __init__(
-        self, trace: Trace, setup: Setup, policy: Policy, progress: Callable[[int], None]
+        self, trace: Trace, scenario: Scenario, policy: Policy, progress: Callable[[int], None]
     ) -> None:
-        self._trace, self._setup, self._progress = trace, setup, progress
-        parts = set(PARTS) - setup.without if setup.policy == "warmslot" else set()
+        self._trace, self._scenario, self._progress = trace, scenario, progress
+        parts = set(PARTS) - scenario.without if scenario.policy == "warmslot" else set()
         size = trace.block_size
         options = CacheOptions(chunk_size=-(-256 // size) * size)
         options = options if "leases" in parts else replace(options, slots=0)
@@ -88,23 +88,29 @@ class _Cluster:
             learns={"leases", "learning"} <= parts,
         )
         self._clock, self._hasher = Clock(), _TraceHasher(size)
-        self._flights: dict[str, _Flight] = {}
+        self._pending: dict[str, _Pending] = {}
         self._samples: list[Sample] = []
         self._unreported: set[str] = set()
         self._replicas: dict[str, SimulatedReplica] = {}
-        for name in map(str, range(setup.replicas)):
-            replica = SimulatedReplica(
-                setup, self._hasher, options, limits, self._clock, self._replicas
+        for name in map(str, range(scenario.replicas)):
+            self._replicas[name] = SimulatedReplica(
+                name,
+                scenario,
+                self._hasher,
+                options,
+                limits,
+                self._clock,
+                self._replicas,
+                on_delta=self._hear,
+                on_change=partial(self._notice, name),
             )
-            replica.on_delta, replica.on_change = self._hear, partial(self._notice, name)
-            self._replicas[name] = replica
             self._router.replicas[name] = self._router.new_index(name)
             self._report(name)
 
     def run(self) -> list[Sample]:
         for number, request in enumerate(self._trace.requests):
             self._clock.at(
-                request.time_s / self._setup.speedup, partial(self._arrive, number, request)
+                request.time_s / self._scenario.speedup, partial(self._arrive, number, request)
             )
         self._clock.run()
         return self._samples
@@ -112,45 +118,36 @@ class _Cluster:
     def _arrive(self, number: int, traced: TraceRequest) -> None:
         self._progress(1)
         size, now, name = self._trace.block_size, self._clock.now, str(number)
-        if traced.num_tokens + traced.num_output > self._setup.cache_tokens // size * size:
+        if traced.num_tokens + traced.num_output > self._scenario.cache_tokens // size * size:
             return
         hashes = list(traced.hashes)
         decision = self._router.decide(Prompt(name, hashes, traced.num_tokens), now)
         self._router.commit(decision, now)
         self._hasher.chains[name] = [*hashes, *traced.answer_hashes]
         prompt = [0] * traced.num_tokens
-        request = Request(name, prompt, hashes, traced.num_output, salt=name, peer=decision.peer)
-        replica = self._replicas[decision.chosen.replica.id]
-        self._flights[name] = _Flight(
-            decision, replica.state.accept(request, decision.proposal, now), now
-        )
-        replica.scheduler.add(request, now)
-        replica.wake()
+        request = Request(name, prompt, hashes, traced.num_output, salt=name)
+        self._pending[name] = _Pending(decision, traced.num_output, now)
+        self._replicas[decision.chosen.replica.id].submit(request, decision.proposal)
 
     def _hear(self, name: str, delta: Delta) -> None:
-        flight, now = self._flights[name], self._clock.now
-        request, state = (
-            flight.visit.request,
-            self._replicas[flight.decision.chosen.replica.id].state,
-        )
+        pending, now = self._pending[name], self._clock.now
+        decision = pending.decision
         if delta.start:
-            state.begin(flight.visit, delta.start)
-            self._router.prefilled(flight.decision)
-            flight.ttft, flight.num_cached = now - flight.arrival, delta.start.cached_tokens
+            self._router.prefilled(decision)
+            pending.ttft, pending.num_cached = now - pending.arrival, delta.start.cached_tokens
         if delta.finish_reason:
-            state.finish(flight.visit, [0] * request.max_tokens, now)
-            self._router.ended(flight.decision, request.max_tokens, now)
-            times = flight.arrival, flight.ttft, now - flight.arrival
-            self._samples.append(
-                Sample(*times, len(request.prompt), flight.num_cached, request.max_tokens)
-            )
-            del self._flights[name], self._hasher.chains[name]
+            self._router.ended(decision, pending.num_output, now)
+            times = pending.arrival, pending.ttft, now - pending.arrival
+            tokens = decision.prompt.num_tokens, pending.num_cached, pending.num_output
+            self._samples.append(Sample(*times, *tokens))
+            del self._pending[name], self._hasher.chains[name]
 
     def _notice(self, name: str) -> None:
         """A change reaches the router after the delay, with any that came meanwhile."""
         if name not in self._unreported:
             self._unreported.add(name)
-            self._clock.at(self._clock.now + self._setup.event_delay_s, partial(self._report, name))
+            heard = self._clock.now + self._scenario.event_delay_s
+            self._clock.at(heard, partial(self._report, name))
 
     def _report(self, name: str) -> None:
         self._unreported.discard(name)

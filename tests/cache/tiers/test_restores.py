@@ -1,9 +1,6 @@
-import multiprocessing
-
 import pytest
 
 from cache.chunks import Peer
-from deployments.engines.vllm_engine.connector.remote import Host, Remote
 from tests.toy import ToyReplica, expected_output, letters
 
 
@@ -44,7 +41,7 @@ def test_cancelling_during_restores_leaves_nothing_pinned():
     assert list(replica.store.frames.references.values()) == [1, 1]
 
 
-def test_siblings_restore_their_prefix_once():
+def test_requests_with_one_prefix_restore_it_once():
     replica = offloaded("ABCD")
     ids = [replica.add(letters("ABCD" + tail)) for tail in "xy"]
     replica.drain()
@@ -69,31 +66,6 @@ def test_what_a_peer_does_not_send_is_counted_and_computed(second_chunk):
     assert replica.found(letters("ABCDE"), peer=Peer("holder", 4)) == {"peer": 32}
     assert replica.metric("kv_load_failures_total", tier="peer") == 1
     assert not replica.store.frames.references
-
-
-def copy_chunk(address, source, target):
-    store = Remote(address)
-    frame, _ = store.begin_load(source, "ram", None, 10)
-    copy = store.begin_save(target)
-    store.arena.frame(copy)[:] = store.arena.frame(frame)
-    store.end_save(copy, target, store.arena.frame_bytes, 0.0)
-    store.release(frame)
-
-
-def test_another_process_can_load_and_save():
-    replica = offloaded("AB")
-    [source], [target] = (
-        replica.state.planner.saves(replica.hasher.hash(letters(word)), 0, 32)
-        for word in ("AB", "XY")
-    )
-    host = Host(replica.store)
-    child = multiprocessing.get_context("spawn").Process(
-        target=copy_chunk, args=(host.address, source, target)
-    )
-    child.start()
-    child.join()
-    host.close()
-    assert replica.store.read(target) == replica.store.read(source) != bytes(128)
 
 
 def test_a_pull_that_raises_is_counted_and_computed():

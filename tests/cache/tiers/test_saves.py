@@ -19,7 +19,7 @@ def test_decoding_saves_once_at_each_boundary_and_never_for_the_next_token():
     for length in range(250, 515):
         replica.step()
         saves_by_length[length] = replica.metric("kv_saves_total", tier="ram")
-    assert not replica.visits
+    assert not replica.active
     assert saves_by_length == {length: length // 256 for length in range(250, 515)}
     assert replica.metric("kv_save_tokens_sum", tier="ram") == 512
     assert replica.metric("kv_single_token_saves_total", tier="ram") == 0

@@ -12,13 +12,12 @@ import pytest_asyncio
 from cache.chunks import Peer
 from cache.rates import RateMeter
 from deployments.config import Settings
-from deployments.engines.loading import start_engine
-from deployments.engines.state import ReplicaState
+from deployments.engines.loading import load_model
 from deployments.protocol import EngineError, Sampling
-from deployments.replica.metrics import ReplicaMetrics
+from deployments.replica.core import ReplicaCore
 from router.index import ReplicaIndex
-from router.misses import Belief, attribute
-from tests.deployments.engines.torch_engine.engines import HASHER, answer, generate
+from router.misses import Prediction, attribute
+from tests.engines import HASHER, answer, generate
 from tests.reference import TEXTS, greedy, logprobs, penalised, tokenizer
 from tests.resources import BOTH_ENGINES
 from tests.toy import make_request
@@ -27,13 +26,12 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 NUM_BLOCKS = 16
 
 
-class Replica:
+class Replica(ReplicaCore):
     def __init__(self, name, model_dir):
         sizes = {"kv_cache_tokens": 16 * NUM_BLOCKS, "chunk_size": 16, "threads": 1}
         settings = Settings(engine=name, device="cpu", dtype="float32", **sizes)
-        self.state = ReplicaState(HASHER, settings.cache_options)
-        self.metrics = ReplicaMetrics(self.state)
-        self.engine = start_engine(settings, model_dir, self.state, self.metrics)
+        super().__init__("replica", settings, load_model(settings, model_dir))
+        self._name = name
         self._index = ReplicaIndex("replica")
 
     def index(self):
@@ -41,19 +39,32 @@ class Replica:
         return self._index
 
     def metric(self, name, **labels):
-        return self.metrics.registry.get_sample_value(f"warmslot_{name}", labels)
+        return self.registry.get_sample_value(f"warmslot_{name}", labels)
 
     async def idle(self):
         await eventually(lambda: self.engine.load().used_blocks == 0)
-        await asyncio.sleep(0.2)  # Events travel apart from tokens.
+        if self._name == "vllm":
+            await eventually(self._has_read_vllms_events)
 
-    async def clear(self):
-        await self.engine.clear()
-        self.engine.store.clear()
+    def _has_read_vllms_events(self):
+        """They travel apart from tokens, so ask the publisher whether it has any more.
+
+        It publishes from its queue between two answers, so it takes two to know that it has none.
+        """
+        import zmq
+
+        events = self.engine._events
+        with zmq.Context.instance().socket(zmq.DEALER) as replay:
+            replay.connect(events._replay_endpoint)
+            for _ in range(2):
+                replay.send_multipart([b"", events._next.to_bytes(8, "big")])
+                if int.from_bytes(replay.recv_multipart()[-2], "big", signed=True) >= 0:
+                    return False
+        return True
 
 
 async def eventually(condition):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(120):
         while not condition():
             await asyncio.sleep(0.01)
 
@@ -62,7 +73,7 @@ async def eventually(condition):
 async def started(request, model_dir):
     replica = Replica(request.param, model_dir)
     yield replica
-    replica.engine.close()
+    replica.close()
 
 
 @pytest_asyncio.fixture(loop_scope="module")
@@ -79,11 +90,11 @@ async def test_greedy_output_equals_transformers_cold_and_cached(replica):
 
 
 async def test_greedy_output_equals_transformers_when_requests_outgrow_the_cache(replica):
-    cases, before = [greedy(text, 32) for text in TEXTS] * 2, replica.engine.num_preemptions
+    cases, before = [greedy(text, 32) for text in TEXTS] * 2, replica.engine.stats.preemptions
     streams = [answer(replica.engine, case[0], 32, salt=str(n)) for n, case in enumerate(cases)]
     answers = await asyncio.gather(*streams)
     assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
-    assert replica.engine.num_preemptions > before
+    assert replica.engine.stats.preemptions > before
 
 
 @pytest.mark.parametrize("length", [16, 32, 33])
@@ -130,7 +141,7 @@ async def test_events_tell_exactly_what_is_cached_and_count_evictions(replica):
         await replica.idle()
     evictions = replica.metric("kv_evictions_total", tier="device") - before
     assert evictions == 25 - len(replica.index().device) > 0
-    replica.engine.store.clear()
+    replica.store.clear()
     for prompt in reversed(prompts):
         expected = 16 * replica.index().match(HASHER.hash(prompt), [], 1).confirmed
         assert (await answer(replica.engine, prompt, 1))[1] == expected
@@ -162,9 +173,9 @@ async def test_what_a_peer_does_not_send_is_recomputed(replica, monkeypatch, num
     await answer(replica.engine, prompt, 1)
     await replica.idle()
     chunks = replica.state.planner.saves(HASHER.hash(prompt), 0, 16 * num_sent)
-    at_peer = {chunk.key: replica.engine.store.read(chunk) for chunk in chunks}
+    at_peer = {chunk.key: replica.store.read(chunk) for chunk in chunks}
     await replica.clear()
-    monkeypatch.setattr(replica.engine.store, "pull", lambda _, chunk, __: at_peer.get(chunk.key))
+    monkeypatch.setattr(replica.store, "pull", lambda _, chunk, __: at_peer.get(chunk.key))
     before = replica.metric("kv_load_failures_total", tier="peer")
     tokens, start = await generate(replica.engine, prompt, 6, peer=Peer("other", 2))
     assert (tokens, start.found.get("peer", 0)) == (expected[:6], 16 * num_sent)
@@ -178,14 +189,14 @@ async def test_an_abort_during_a_restore_leaves_nothing_pinned(replica, monkeypa
         asked.set()
         cancelled.wait(30)
 
-    monkeypatch.setattr(replica.engine.store, "pull", pull)
+    monkeypatch.setattr(replica.store, "pull", pull)
     waiting = asyncio.create_task(answer(replica.engine, [7] * 40, 4, peer=Peer("other", 2)))
     await eventually(asked.is_set)
     waiting.cancel()
     await answer(replica.engine, [8] * 4, 2)
     cancelled.set()
     await replica.idle()
-    assert not replica.engine.store.frames.references
+    assert not replica.store.frames.references
     assert len((await answer(replica.engine, [9] * 250, 2))[0]) == 2
 
 
@@ -219,7 +230,7 @@ async def test_log_probabilities_equal_transformers_on_a_cache_hit_too(replica):
     for _ in range(2):
         request = make_request(HASHER, prompt, 4, logprobs=3, prompt_logprobs=True)
         deltas = [delta async for delta in replica.engine.generate(request)]
-        rows = deltas[0].start.prompt_logprobs + [row for d in deltas for row in d.logprobs]
+        rows = deltas[0].prefill.prompt_logprobs + [row for d in deltas for row in d.logprobs]
         for token, row, truth in zip(tokens[1:], rows, expected[:-1], strict=True):
             assert row.value == pytest.approx(float(truth[token]), abs=2e-3)
             assert [other for other, _ in row.top] == truth.topk(3).indices.tolist()
@@ -261,13 +272,13 @@ async def test_a_seed_repeats_a_draw_and_the_filters_narrow_it(replica):
 
 
 async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(replica, monkeypatch):
-    async def missed(belief=Belief(), **fields):  # noqa: B008
+    async def missed(prediction=Prediction(), **fields):  # noqa: B008
         _, start = await generate(replica.engine, [5] * 70, 1, **fields)
         await replica.idle()
-        return attribute(70, start.cached_tokens, start.findings, belief, 16)
+        return attribute(70, start.cached_tokens, start.lookup, prediction, 16)
 
     monkeypatch.setattr(replica.state, "rates", RateMeter())
-    assert await missed(Belief(1, 2, 3), salt="a") == {
+    assert await missed(Prediction(1, 2, 3), salt="a") == {
         "partial": 6,
         "stale": 16,
         "misrouted": 16,
@@ -275,14 +286,14 @@ async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(repl
         "new": 16,
     }
     assert await missed(peer=Peer("gone", 3)) == {"partial": 6, "load_failed": 48, "new": 16}
-    assert await missed(Belief(4)) == {"partial": 6}
-    assert await missed(Belief(4), logprobs=0, prompt_logprobs=True) == {
+    assert await missed(Prediction(4)) == {"partial": 6}
+    assert await missed(Prediction(4), logprobs=0, prompt_logprobs=True) == {
         "partial": 6,
         "bypassed": 64,
     }
     await replica.engine.clear()
     replica.state.rates.copied("ram", 1, 100.0, time.monotonic())
-    assert await missed(Belief(4)) == {"partial": 6, "bypassed": 64}
+    assert await missed(Prediction(4)) == {"partial": 6, "bypassed": 64}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ import httpx
 import pytest
 
 from deployments.config import ADMIN_KEY, API_KEY, Settings, StartupError, parse_settings
-from deployments.ingress.auth import protect
-from deployments.ingress.keys import Keys
+from deployments.ingress.auth import Keys, protect
 from deployments.startup import model_files
 from tests.deployments.api.scripted import BODIES, CHAT
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cache.pool import BlockPool
+from deployments.engines.interface import EngineStats
 from deployments.engines.scheduling.sequence import Sequence
 from deployments.engines.scheduling.speculation.drafts import Draft, Drafter
 from deployments.engines.scheduling.speculation.suffixes import RecentOutputs, SuffixIndex
@@ -28,9 +29,10 @@ class Speculator:
         sequences: Mapping[str, Sequence],
         pool: BlockPool,
         state: ReplicaState,
+        stats: EngineStats,
         move: MoveRows,
     ) -> None:
-        self._sequences, self._pool, self._state = sequences, pool, state
+        self._sequences, self._pool, self._state, self._stats = sequences, pool, state, stats
         self._block_size = state.hasher.block_size
         self._trees = TreeStore(sequences, pool, self._block_size, move)
         self._recent = RecentOutputs()
@@ -53,9 +55,8 @@ class Speculator:
                 (span.start + len(draft.tokens)) // self._block_size + 1 - len(span.blocks)
             )
             if num_missing > 0:
-                if self._pool.can_allocate(
-                    num_missing + len(step.spans)
-                ):  # Never cause a preemption.
+                # One block stays free for each request, so that drafts never cause a preemption.
+                if self._pool.can_allocate(num_missing + len(step.spans)):
                     span.blocks += self._pool.allocate(num_missing)
                 else:
                     room = len(span.blocks) * self._block_size - span.start - 1
@@ -73,8 +74,8 @@ class Speculator:
             draft = self._notes[span.request.id].draft
             self._drafter(span).learn(draft, result.leaf, result.tokens)
             num_accepted = len(result.tokens) - 1
-            self._state.drafts["accepted"] += num_accepted
-            self._state.drafts["rejected"] += len(span.drafts) - num_accepted
+            self._stats.accepted_drafts += num_accepted
+            self._stats.rejected_drafts += len(span.drafts) - num_accepted
         self._seconds = self._seconds * _MEMORY + now - self._planned_at
         self._tokens = self._tokens * _MEMORY + sum(len(result.tokens) for _, result in outcomes)
 

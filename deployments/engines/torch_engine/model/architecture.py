@@ -1,6 +1,5 @@
 """What a model's config asks for, and whether we implement it."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from deployments.engines.torch_engine.model.rope import ROPE_TYPES, Rope, read_rope
-from deployments.protocol import UnsupportedModelError
+from deployments.startup.model_config import UnsupportedModelError, read_config
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -51,7 +50,7 @@ class Architecture:
 
 def read_architecture(model_dir: Path) -> Architecture:
     """Read the config, and no weights. Raise `UnsupportedModelError` for what we cannot run."""
-    _check_family(_read_json(model_dir / "config.json"))
+    _check_family(read_config(model_dir / "config.json"))
     try:
         # transformers fills in each family's defaults and translates older spellings.
         config = AutoConfig.from_pretrained(model_dir, trust_remote_code=False)
@@ -82,16 +81,6 @@ def read_architecture(model_dir: Path) -> Architecture:
         qk_norm=family == "qwen3",
         tied_head=config.tie_word_embeddings,
     )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UnsupportedModelError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UnsupportedModelError(f"{path} does not hold a JSON object")
-    return content
 
 
 def _unsupported(what: str) -> UnsupportedModelError:

@@ -24,11 +24,7 @@ class Model:
     def __init__(self, arch: Architecture, weights: Weights, kernel: Kernel) -> None:
         self._arch = arch
         self._kernel = kernel
-        shape = arch.vocab_size, arch.hidden_size
-        embedding = head = weights.take("model.embed_tokens.weight", *shape)
-        # As in transformers, a stored head wins over a config that calls it tied.
-        if not arch.tied_head or "lm_head.weight" in weights:
-            head = weights.take("lm_head.weight", *shape)
+        embedding, head = weights.take_embedding_and_head(arch)
         # Copied, so that no request waits for a page of the file.
         self._embedding = embedding.to(kernel.device, copy=True)
         self._head = kernel.linear(self._embedding if head is embedding else head)
@@ -50,18 +46,18 @@ class Model:
             positions += range(span.start, end)
             positions += [span.start + depth for depth in depths(span.parents)[1:]]
         rows = torch.cat([q.context[-q.count :] for q in queries]).to(device)
-        turns = arch.rope.turns(torch.tensor(positions, device=device))
+        freqs_cis = arch.rope.freqs_cis(torch.tensor(positions, device=device))
         group_size = arch.num_heads // arch.num_kv_heads
         attention = {w: Attention(kv, queries, w, group_size) for w in set(arch.windows[:-1])}
 
         hidden = self._embedding[torch.tensor(tokens, device=device)].float()
         *body, last = self._layers
         for layer in body:
-            heads = layer.project(hidden, turns, kv, rows)
+            heads = layer.project(hidden, freqs_cis, kv, rows)
             layer.update(hidden, attention[layer.window](layer.index, heads))
 
         # Once the last layer's KV is written, only the tokens that need logits still matter.
-        heads = last.project(hidden, turns, kv, rows)
+        heads = last.project(hidden, freqs_cis, kv, rows)
         keep: list[int] = []
         ends = []
         for q, span in zip(queries, spans, strict=True):
@@ -113,14 +109,14 @@ class Layer:
             k_scale = take("self_attn.k_norm.weight", size).expand(arch.num_kv_heads, size)
             self._qk_norm = Norm(torch.cat([q_scale, k_scale]), arch, kernel)
 
-    def project(self, hidden: Tensor, turns: Tensor, kv: PagedKV, rows: Tensor) -> Tensor:
+    def project(self, hidden: Tensor, freqs_cis: Tensor, kv: PagedKV, rows: Tensor) -> Tensor:
         """Write the tokens' KV, and return their queries: [tokens, kv heads, group, head size]."""
         arch = self._arch
         heads = self._qkv(self._attention_norm(hidden)).float().unflatten(1, (-1, arch.head_size))
         queries_and_keys = heads[:, : -arch.num_kv_heads]
         if self._qk_norm:
             queries_and_keys.copy_(self._qk_norm(queries_and_keys))
-        rotate_(queries_and_keys, turns)
+        rotate_(queries_and_keys, freqs_cis)
         heads = heads.to(kv.dtype)
         kv.write(self.index, rows, heads[:, arch.num_heads :])
         return torch.unflatten(heads[:, : arch.num_heads], 1, (arch.num_kv_heads, -1))

@@ -21,8 +21,8 @@ class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each pair
     magnitude: float  # YaRN also lengthens queries and keys
 
-    def turns(self, positions: Tensor) -> Tensor:
-        """Return the complex factors for these positions, as [tokens, 1, head size / 2]."""
+    def freqs_cis(self, positions: Tensor) -> Tensor:
+        """Return cos + i sin of each pair's angle, as [tokens, 1, head size / 2]."""
         frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=positions.device)
         angles = positions[:, None, None] * frequencies
         return torch.complex(angles.cos(), angles.sin()) * self.magnitude
@@ -43,6 +43,6 @@ def pair_up(weight: Tensor, head_size: int) -> Tensor:
     return torch.unflatten(weight, 0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def rotate_(heads: Tensor, turns: Tensor) -> None:
+def rotate_(heads: Tensor, freqs_cis: Tensor) -> None:
     """Rotate float32 [tokens, heads, head size] in place."""
-    heads.view(torch.complex64).mul_(turns)
+    heads.view(torch.complex64).mul_(freqs_cis)

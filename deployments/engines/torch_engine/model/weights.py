@@ -7,7 +7,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from deployments.protocol import UnsupportedModelError
+from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.startup.model_config import UnsupportedModelError
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -46,9 +47,6 @@ class Weights:
             # Older checkpoints store RoPE's frequencies, which follow from the config.
             self._unread |= {n: file for n in names if not n.endswith("rotary_emb.inv_freq")}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._unread
-
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:
             raise UnsupportedModelError(f"the weight {name} is missing")
@@ -61,6 +59,15 @@ class Weights:
                 f"the weight {name} has shape {tuple(tensor.shape)}, but the config implies {shape}"
             )
         return tensor
+
+    def take_embedding_and_head(self, arch: Architecture) -> tuple[Tensor, Tensor]:
+        """Return one tensor twice if the head is tied to the embedding."""
+        shape = arch.vocab_size, arch.hidden_size
+        embedding = self.take("model.embed_tokens.weight", *shape)
+        # As in transformers, a stored head wins over a config that calls it tied.
+        if arch.tied_head and "lm_head.weight" not in self._unread:
+            return embedding, embedding
+        return embedding, self.take("lm_head.weight", *shape)
 
     def refuse_leftovers(self) -> None:
         if names := sorted(self._unread):

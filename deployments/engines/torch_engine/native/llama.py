@@ -31,10 +31,7 @@ class NativeModel:
             raise ValueError(f"the model's sizes do not fit vectors of {library.lanes} floats")
         self._arch = arch
         self._library = library
-        shape = arch.vocab_size, arch.hidden_size
-        embedding = head = weights.take("model.embed_tokens.weight", *shape)
-        if not arch.tied_head or "lm_head.weight" in weights:
-            head = weights.take("lm_head.weight", *shape)
+        embedding, head = weights.take_embedding_and_head(arch)
         if dtype == "auto":  # A 16-bit checkpoint keeps its bits.
             dtype = "bfloat16" if embedding.dtype == torch.bfloat16 else "float16"
         self.dtype = dtype
@@ -66,7 +63,7 @@ class NativeModel:
         plans = [*(body[window] for window in arch.windows[:-1]), last]
         hidden = self._embedding.index_select(0, torch.tensor(batch.tokens, dtype=torch.long))
         hidden = hidden.float()
-        turns = arch.rope.turns(torch.tensor(batch.positions))
+        freqs_cis = arch.rope.freqs_cis(torch.tensor(batch.positions))
         step = structs.Step(
             num_tokens=len(batch.tokens),
             block_size=kv.block_size,
@@ -77,7 +74,7 @@ class NativeModel:
             rows=batch.rows.buffer_info()[0],
             kept=batch.kept.buffer_info()[0],
             plans=(structs.Plan * len(plans))(*(plan.struct for plan in plans)),
-            turns=turns.data_ptr(),
+            freqs_cis=freqs_cis.data_ptr(),
             hidden=hidden.data_ptr(),
             **self._reserve(len(batch.tokens), max(len(plan.queries) for plan in plans)),
         )

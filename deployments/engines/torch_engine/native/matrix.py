@@ -1,6 +1,10 @@
 """Lays weights out as c/product.c reads them.
 
 A panel holds two vectors' worth of outputs for every input, so a product reads memory in order.
+With 8 lanes, and w[output, input], memory runs like this:
+
+    panel 0:  w[0:16, 0]   w[0:16, 1]   ...  w[0:16, last]
+    panel 1:  w[16:32, 0]  w[16:32, 1]  ...  w[16:32, last]
 """
 
 import contextlib

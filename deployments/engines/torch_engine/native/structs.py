@@ -42,5 +42,5 @@ class Step(Structure):
         ("rows_per_layer", c_int64),
         *_fields(c_void_p, "kv blocks rows kept"),
         ("plans", POINTER(Plan)),
-        *_fields(c_void_p, "turns hidden normed heads attended gated partials"),
+        *_fields(c_void_p, "freqs_cis hidden normed heads attended gated partials"),
     )

@@ -1,6 +1,7 @@
-"""Our KV connector. vLLM makes one instance in its scheduler and one in each worker."""
+"""The methods that vLLM calls. It makes one connector in its scheduler and one in each worker."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -14,9 +15,9 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
 
 from cache.hashing import BlockHasher
 from deployments.engines.vllm_engine.connector.blocks import KVBlocks
+from deployments.engines.vllm_engine.connector.geometry import Geometry
 from deployments.engines.vllm_engine.connector.planner import JobPlanner
-from deployments.engines.vllm_engine.connector.remote import Remote
-from deployments.engines.vllm_engine.connector.service import Geometry
+from deployments.engines.vllm_engine.connector.remote import connect
 from deployments.engines.vllm_engine.connector.worker import CopyWorker, Jobs
 
 
@@ -46,7 +47,8 @@ class WarmslotConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         options = vllm_config.kv_transfer_config.kv_connector_extra_config
         self._block_size = options["block_size"]
-        self._service = Remote(options["address"])
+        self._service = connect(options["address"])
+        self._geometry_file = Path(options["geometry_file"])
         self._problem = find_problem(vllm_config, kv_cache_config.kv_cache_groups, self._block_size)
         hasher = BlockHasher(self._block_size, options["prefix_hash"])
         self._planner = JobPlanner(hasher, options["chunk_size"], self._service)
@@ -101,7 +103,8 @@ class WarmslotConnector(KVConnectorBase_V1, SupportsHMA):
         groups = self._kv_cache_config.kv_cache_groups
         if self._problem:
             is_full = [isinstance(group.kv_cache_spec, FullAttentionSpec) for group in groups]
-            self._service.open(Geometry(self._problem, is_full.index(True) if any(is_full) else 0))
+            followed_group = is_full.index(True) if any(is_full) else 0
+            Geometry(self._problem, followed_group).write(self._geometry_file)
             return
         names, rank = sorted(groups[0].layer_names), get_tensor_model_parallel_rank()
         kv = KVBlocks([kv_caches[name] for name in names], self._kv_cache_config.num_blocks, rank)
@@ -113,7 +116,7 @@ class WarmslotConnector(KVConnectorBase_V1, SupportsHMA):
         attention = self._vllm_config.compilation_config.static_forward_context[names[0]]
         layout = f"{attention.get_attn_backend().get_name()} {layer.dtype} {tuple(layer.shape[1:])}"
         bytes_per_token = num_ranks * kv.block_bytes // self._block_size
-        self._service.open(Geometry(None, 0, num_ranks, bytes_per_token, layout))
+        Geometry(None, 0, num_ranks, bytes_per_token, layout).write(self._geometry_file)
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:
         if self._worker and kv_connector_metadata.jobs.preempts:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cache.chunks import ChunkPlanner, Restore
 from cache.hashing import BlockHash, BlockHasher
-from deployments.engines.vllm_engine.connector.remote import Remote
+from deployments.engines.vllm_engine.connector.remote import TierCalls
 from deployments.engines.vllm_engine.connector.worker import Jobs, LoadJob
 
 # vLLM asks about a waiting request on every step, and an answer takes a call to the replica.
@@ -32,7 +32,7 @@ class _Tracked:
 
 
 class JobPlanner:
-    def __init__(self, hasher: BlockHasher, chunk_size: int, service: Remote) -> None:
+    def __init__(self, hasher: BlockHasher, chunk_size: int, service: TierCalls) -> None:
         self._hasher = hasher
         self._chunks = ChunkPlanner(hasher.block_size, chunk_size)
         self._service = service

@@ -1,30 +1,54 @@
-"""Calls to an object in another process of this machine, with the arena shared between the two."""
+"""Carries the connector's calls from vLLM's processes to the replica, and shares the arena."""
 
-import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any
+from typing import Any, Protocol, cast
 
+from cache.chunks import Chunk, Restore
+from cache.events import Source
+from cache.hashing import BlockHash
+from cache.tiers.copying import Copied, FrameSink
 from cache.tiers.frames import Arena
 
 
-class Host:
-    """Serves the methods of `target` on a socket that only this user can reach."""
+class TierCalls(FrameSink, Protocol):
+    """What `TierService` offers to other processes. mypy checks both ends against it."""
 
-    def __init__(self, target: Any) -> None:
+    def plan_restore(
+        self, request_id: str, hashes: Sequence[BlockHash], wanted: range
+    ) -> Restore: ...
+
+    def restored(self, request_id: str, blocks: range, copies: list[Copied]) -> None: ...
+
+    def recomputed(self, num_tokens: int) -> None: ...
+
+    def begin_load(
+        self, job: str, chunk: Chunk, expected: Source, peer: str | None, seconds: float
+    ) -> tuple[int, Source] | None: ...
+
+    def release(self, frame: int) -> None: ...
+
+
+def connect(address: str) -> TierCalls:
+    """Return a stand-in for a host's target. Nothing is opened until the first call."""
+    return cast(TierCalls, _Stub(address))
+
+
+class Host:
+    """Serves `target` on a socket file. Calls are pickled, so its folder must be private."""
+
+    def __init__(self, target: TierCalls, address: str) -> None:
         self._target = target
-        self._folder = tempfile.TemporaryDirectory(prefix="warmslot-")
-        self.address = f"{self._folder.name}/tiers"
-        self._listener = Listener(self.address, backlog=64)
+        self._listener = Listener(address, backlog=64)
         threading.Thread(target=self._accept, name="tier-host", daemon=True).start()
 
     def close(self) -> None:
-        self._listener.close()
-        self._folder.cleanup()
+        with suppress(FileNotFoundError):  # The folder may have gone first.
+            self._listener.close()
 
     def _accept(self) -> None:
         with suppress(OSError):  # It was closed.
@@ -49,8 +73,8 @@ class Host:
                     connection.send((result, None))
 
 
-class Remote:
-    """Stands in for a host's target. Each thread has its own connection, and waits for no other."""
+class _Stub:
+    """Each thread has its own connection, and waits for no other."""
 
     def __init__(self, address: str) -> None:
         self._address = address

@@ -4,15 +4,15 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
 from cache.chunks import Chunk, Restore
+from cache.events import Source
 from cache.tiers.copying import restore_chunks, save_chunk
 from deployments.engines.staging import mark, pin, side_stream
 from deployments.engines.vllm_engine.connector.blocks import KVBlocks
-from deployments.engines.vllm_engine.connector.remote import Remote
+from deployments.engines.vllm_engine.connector.remote import TierCalls
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,20 @@ class Jobs:
 class _LoadStore:
     """Tells the service which job each load is part of, so that the ranks can share it."""
 
-    def __init__(self, store: Remote, job: str) -> None:
-        self.arena, self.release = store.arena, store.release
-        self.begin_load = partial(store.begin_load, job)
+    def __init__(self, store: TierCalls, job: str) -> None:
+        self.arena, self._store, self._job = store.arena, store, job
+
+    def begin_load(
+        self, chunk: Chunk, expected: Source, peer: str | None, seconds: float
+    ) -> tuple[int, Source] | None:
+        return self._store.begin_load(self._job, chunk, expected, peer, seconds)
+
+    def release(self, frame: int) -> None:
+        self._store.release(frame)
 
 
 class CopyWorker:
-    def __init__(self, kv: KVBlocks, store: Remote, rank: int) -> None:
+    def __init__(self, kv: KVBlocks, store: TierCalls, rank: int) -> None:
         self._kv, self._remote, self._rank = kv, store, rank
         self._saver = ThreadPoolExecutor(1, "chunk-save")  # One, so that heads precede tails.
         self._loaders = ThreadPoolExecutor(4, "chunk-load")
@@ -74,7 +81,8 @@ class CopyWorker:
         return saved, loaded, unfilled
 
     @cached_property
-    def _store(self) -> Any:
+    def _store(self) -> TierCalls:
+        """The replica has no arena while vLLM starts, so it is mapped at the first copy."""
         pin(self._remote.arena, self._kv.device)
         return self._remote
 
@@ -84,14 +92,13 @@ class CopyWorker:
         with side_stream(self._kv.device, ready):
             return self._kv.copy_out(blocks, frame)
 
-    def _load(self, remote: Remote, job: LoadJob, ready: "torch.cuda.Event | None") -> list[int]:
+    def _load(self, remote: TierCalls, job: LoadJob, ready: "torch.cuda.Event | None") -> list[int]:
         def copy_in(frame: memoryview, chunk: Chunk, wanted: range) -> None:
             blocks = job.blocks[wanted.start : wanted.stop]
             with torch.inference_mode(), side_stream(self._kv.device, ready):
                 self._kv.copy_in(blocks, frame, len(chunk.hashes), wanted.start - chunk.start)
 
-        store: Any = _LoadStore(remote, job.vllm_id)
-        copies = restore_chunks(store, job.plan, copy_in)
+        copies = restore_chunks(_LoadStore(remote, job.vllm_id), job.plan, copy_in)
         if self._rank == 0:
             remote.restored(job.request_id, range(job.plan.start, job.plan.stop), copies)
         num_filled = job.plan.start + sum(num_blocks for _, num_blocks, _ in copies)

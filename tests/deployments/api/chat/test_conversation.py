@@ -7,9 +7,8 @@ import pytest
 
 from deployments.api.chat.conversation import Conversation
 from deployments.api.chat.parser import Content, Reasoning
-from deployments.api.openai.replies import Reply
 from deployments.api.openai.schemas import ChatBody
-from deployments.api.openai.writers import ChatWriter
+from deployments.api.openai.writers import ChatWriter, Reply
 from deployments.api.prompts import plan_chat
 from deployments.api.validation import load_object
 from tests.deployments.api.scripted import CALL, CHAT, HELLO, WEATHER, ask, choices_of

@@ -48,7 +48,7 @@ def test_templates_that_refuse_the_usual_form_get_another(model_dir):
     model = Model(model_dir, {"tool_use": strings, "default": no_system})
     assert model.plan(history(), TOOLS).text == '2>{"city": "Oslo"}'
     with pytest.raises(ApiError, match="messages: The model's chat template failed: no"):
-        model.plan([{"role": "developer", "content": "Be brief"}])
+        model.plan([{"role": "system", "content": "Be brief"}])
     text = Model(model_dir, no_system).plan(ASK, TOOLS).text
     assert '"weather"' in text
     assert text.endswith("Weather in Oslo?")

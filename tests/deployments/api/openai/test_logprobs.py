@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.api.openai.logprobs import Spellings
+from deployments.api.text import Spellings
 from tests.deployments.api.scripted import CHAT, COMPLETIONS, choices_of
 from tests.deployments.api.test_text import sentencepiece
 

@@ -1,7 +1,7 @@
 import pytest
 
-from deployments.protocol import EngineError, InvalidRequestError, fit
-from tests.toy import ToyReplica, expected_output, letters, make_request
+from deployments.protocol import EngineError
+from tests.toy import ToyReplica, expected_output, letters
 
 
 @pytest.mark.parametrize(("length", "cached"), [(16, 0), (32, 16), (33, 32)])
@@ -41,7 +41,7 @@ def test_a_lease_never_makes_an_allocation_fail():
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_siblings_compute_their_new_prefix_once(static):
+def test_requests_with_one_new_prefix_compute_it_once(static):
     replica = ToyReplica(max_batch_tokens=40, static_batching=static)
     for tail in "abcd":
         replica.add(letters("PPPPPP" + tail))
@@ -79,7 +79,7 @@ def test_preempted_requests_finish_with_the_same_tokens():
     replica = ToyReplica(num_blocks=6)
     prompts = {replica.add(letters(letter), 60): letters(letter) for letter in "ABC"}
     replica.drain()
-    assert replica.scheduler.num_preemptions > 0
+    assert replica.scheduler.stats.preemptions > 0
     for request_id, prompt in prompts.items():
         assert replica.outputs[request_id] == expected_output(prompt, 60)
         assert replica.starts[request_id].cached_tokens == 0
@@ -117,18 +117,11 @@ def test_a_stop_token_ends_the_answer():
     assert replica.outputs[request_id] == answer[: answer.index(answer[5]) + 1]
 
 
-def test_siblings_share_a_static_batch():
+def test_requests_with_one_prefix_share_a_static_batch():
     replica = ToyReplica(static_batching=True)
     for tail in "abc":
         replica.add(letters("PP" + tail), 5)
     assert [len(replica.step().spans) for _ in range(3)] == [1, 3, 3]
-
-
-def test_a_replica_with_less_room_shortens_the_answer_or_refuses_the_prompt():
-    request = make_request(ToyReplica().hasher, range(10), 100)
-    assert [fit(request, room).max_tokens for room in (11, 50, 500)] == [1, 40, 100]
-    with pytest.raises(InvalidRequestError, match="10 tokens"):
-        fit(request, 10)
 
 
 def test_work_redone_after_a_preemption_is_counted_apart():
@@ -136,7 +129,7 @@ def test_work_redone_after_a_preemption_is_counted_apart():
     for letter in "ABC":
         replica.add(letters(letter), 60)
     replica.drain()
-    assert replica.state.num_recomputed == replica.num_computed - 3 * (16 + 59) > 0
+    assert replica.scheduler.stats.recomputed_tokens == replica.num_computed - 3 * (16 + 59) > 0
     assert [start.missed for start in replica.starts.values()] == [{"partial": 16}] * 3
 
 

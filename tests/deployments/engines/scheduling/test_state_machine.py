@@ -41,8 +41,12 @@ class ReplicaMachine(RuleBasedStateMachine):
     @rule(steps=st.integers(1, 6))
     def step(self, steps):
         for _ in range(steps):
-            had_work = bool(self.replica.visits)
-            assert self.replica.step().spans or self.replica.scheduler.transfers.due or not had_work
+            had_work = bool(self.replica.active)
+            assert (
+                self.replica.step().spans
+                or self.replica.scheduler.transfers.pending
+                or not had_work
+            )
 
     @rule()
     def copy(self):
@@ -56,10 +60,10 @@ class ReplicaMachine(RuleBasedStateMachine):
         self.replica.store.clear()
         assert not self.replica.pool.by_hash
 
-    @precondition(lambda self: self.replica.visits)
+    @precondition(lambda self: self.replica.active)
     @rule(data=st.data(), during_step=st.booleans())
     def abort(self, data, during_step):
-        request_id = data.draw(st.sampled_from(list(self.replica.visits)))
+        request_id = data.draw(st.sampled_from(list(self.replica.active)))
         self.aborted.add(request_id)
         if during_step:
             self.replica.step(meanwhile=lambda: self.replica.abort(request_id))
@@ -83,9 +87,13 @@ class ReplicaMachine(RuleBasedStateMachine):
     def references_are_exactly_those_of_running_requests_and_copies(self):
         pool = self.replica.pool
         held = Counter(block for s in self.replica.scheduler.running for block in s.blocks)
-        for due in self.replica.scheduler.transfers.due:
-            is_save = isinstance(due, Save)
-            held.update(due.blocks if is_save else due.blocks[due.plan.start : due.plan.stop])
+        for transfer in self.replica.scheduler.transfers.pending:
+            is_save = isinstance(transfer, Save)
+            held.update(
+                transfer.blocks
+                if is_save
+                else transfer.blocks[transfer.plan.start : transfer.plan.stop]
+            )
         assert pool.references == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_in_use == len(held)
         assert pool.num_cached == len(set(pool.by_hash.values()) - set(held))

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from tests.deployments.engines.torch_engine.engines import Engines
-
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -11,10 +9,3 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
-
-
-@pytest.fixture
-def engines():
-    engines = Engines()
-    yield engines
-    engines.close()

@@ -9,7 +9,7 @@ import pytest
 from deployments.engines.scheduling.step import Result
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.protocol import EngineError
-from tests.deployments.engines.torch_engine.engines import answer
+from tests.engines import answer
 from tests.reference import TEXTS, greedy
 
 
@@ -26,13 +26,13 @@ def start(runner, engines):
 @pytest.mark.parametrize(
     ("options", "preempts"),
     [({}, False), ({"max_batch_tokens": 7}, False), ({"kv_cache_tokens": 112}, True)],
-    ids=["batched", "small-chunks", "preempted"],
+    ids=["batched", "small-spans", "preempted"],
 )
 async def test_greedy_output_equals_transformers_in_company(start, options, preempts):
     engine, cases = start(**options), [greedy(text, 32) for text in TEXTS]
     answers = await asyncio.gather(*(answer(engine, prompt, 32) for prompt, _ in cases))
     assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
-    assert (engine.num_preemptions > 0) == preempts
+    assert (engine.stats.preemptions > 0) == preempts
 
 
 async def test_a_request_that_breaks_a_step_fails_alone(start):
@@ -55,8 +55,7 @@ async def test_a_stopped_engine_ends_its_streams_and_fails_its_health_check(star
 
 
 async def test_a_hung_step_fails_the_health_check(start, runner, monkeypatch):
-    engine, released = start(), threading.Event()
-    engine.stall_seconds = 0.05
+    engine, released = start(stall_seconds=0.05), threading.Event()
     await asyncio.sleep(0.1)
     await engine.check_health()  # Idling is no hang.
     monkeypatch.setattr(runner, "run", lambda step: released.wait() and [Result([1])])

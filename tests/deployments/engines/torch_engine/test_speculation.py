@@ -8,8 +8,8 @@ import pytest
 from deployments.config import Settings
 from deployments.engines.scheduling.speculation.speculator import Speculator
 from deployments.protocol import Sampling
-from tests.deployments.engines.torch_engine.engines import HASHER, answer
 from tests.deployments.engines.torch_engine.sampling.test_processors import CALLS, Counting
+from tests.engines import HASHER, answer
 from tests.tiny_models import build_tiny_model
 from tests.toy import make_request
 
@@ -34,10 +34,6 @@ def start(engines, tiny, monkeypatch):
     return lambda **settings: engines.configure(Settings(**options | settings), tiny)
 
 
-def drafts(engine):
-    return dict(engine.scheduler._state.drafts)
-
-
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -58,8 +54,8 @@ async def test_the_answer_is_the_same_and_processors_advance_once_a_token(start,
     for _ in range(2):  # The first answer is the source of the second's drafts.
         assert (await answer(speculating, PROMPT, 40, **fields))[0] == expected
         assert CALLS[tuple(PROMPT)] == [call for token in expected for call in ("apply", token)]
-    assert drafts(speculating)["accepted"] > len(expected) / 2
-    assert drafts(plain) == {"accepted": 0, "rejected": 0}
+    assert speculating.stats.accepted_drafts > len(expected) / 2
+    assert plain.stats.accepted_drafts == plain.stats.rejected_drafts == 0
 
 
 async def test_a_banned_token_never_appears_though_drafts_propose_it(start):
@@ -67,7 +63,7 @@ async def test_a_banned_token_never_appears_though_drafts_propose_it(start):
     first, _ = await answer(engine, PROMPT, 20)
     tokens, _ = await answer(engine, PROMPT, 20, sampling=Sampling(logit_bias={first[6]: -100}))
     assert first[6] not in tokens
-    assert drafts(engine)["rejected"] > 0
+    assert engine.stats.rejected_drafts > 0
 
 
 @pytest.mark.parametrize("max_tokens", [8, 9, 20])
@@ -78,4 +74,4 @@ async def test_a_stop_among_accepted_drafts_ends_the_answer_there(start, max_tok
     deltas = [delta async for delta in engine.generate(request)]
     assert [token for delta in deltas for token in delta.tokens] == first[:8]
     assert deltas[-1].finish_reason == "stop"
-    assert drafts(engine)["accepted"] >= 4
+    assert engine.stats.accepted_drafts >= 4

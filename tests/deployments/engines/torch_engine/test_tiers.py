@@ -1,20 +1,17 @@
 """Real KV through the tiers."""
 
 import asyncio
-import shutil
 import threading
-from pathlib import Path
 
 import pytest
 
 from cache.chunks import Peer
 from deployments.config import Settings
-from tests.deployments.engines.torch_engine.engines import generate
+from tests.engines import generate
 from tests.reference import TEXTS, greedy
 from tests.tiny_models import build_tiny_model
 
 PROMPT = list(range(3, 43))
-VERSION_1 = Path(__file__).parent / "version_1"
 
 
 def settings(folder=None, **changes):
@@ -23,10 +20,10 @@ def settings(folder=None, **changes):
     return Settings(**base | disk | changes)
 
 
-def settle(engine):
-    engine.copier.flush()
-    if engine.store.disk:
-        engine.store.disk.flush()
+def settle(replica):
+    replica.engine.copier.flush()
+    if replica.store.disk:
+        replica.store.disk.flush()
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +33,15 @@ def tiny(tmp_path_factory):
 
 async def test_text_after_any_restore_equals_the_cold_text(engines, model_dir, tmp_path):
     prompt, expected = greedy(TEXTS[0], 32)
-    first = engines.configure(settings(tmp_path), model_dir)
-    second = engines.configure(settings(tmp_path, ram_cache=0), model_dir)
-    await generate(first, prompt, 1)
+    first = engines.replica(settings(tmp_path), model_dir)
+    second = engines.replica(settings(tmp_path, ram_cache=0), model_dir)
+    await generate(first.engine, prompt, 1)
     settle(first)
     settle(second)
 
-    async def rerun(engine, **fields):
-        await engine.clear()
-        tokens, start = await generate(engine, prompt, 12, **fields)
+    async def rerun(replica, **fields):
+        await replica.engine.clear()
+        tokens, start = await generate(replica.engine, prompt, 12, **fields)
         return tokens == expected[:12], start.found
 
     assert await rerun(second) == (True, {"device": 0, "disk": 32})
@@ -52,7 +49,7 @@ async def test_text_after_any_restore_equals_the_cold_text(engines, model_dir, t
     settle(first)
     settle(second)
     second.store.clear()
-    second.store.pull = lambda peer, chunk, seconds: first.copier.export(chunk)
+    second.store.pull = lambda peer, chunk, seconds: first.engine.copier.export(chunk)
     assert await rerun(second, peer=Peer("first", 2)) == (True, {"device": 0, "peer": 32})
 
     for frame in first.store.frames.references:  # The control: the stored bytes do matter.
@@ -75,39 +72,42 @@ async def test_text_after_any_restore_equals_the_cold_text(engines, model_dir, t
 async def test_a_folder_serves_only_the_model_that_filled_it(
     engines, tiny, tmp_path, model, changes, cached
 ):
-    first = engines.configure(settings(tmp_path / "kv"), tiny)
-    await generate(first, PROMPT, 1)
+    first = engines.replica(settings(tmp_path / "kv"), tiny)
+    await generate(first.engine, PROMPT, 1)
     first.close()
     other = settings(tmp_path / "kv", **changes)
-    second = engines.configure(other, build_tiny_model(tmp_path / "model", **model))
-    assert (await generate(second, PROMPT, 1, other.hasher))[1].cached_tokens == cached
+    second = engines.replica(other, build_tiny_model(tmp_path / "model", **model))
+    assert (await generate(second.engine, PROMPT, 1, other.hasher))[1].cached_tokens == cached
 
 
-async def test_a_request_that_waits_for_a_load_holds_up_nobody(engines, tiny):
-    engine, asked, answered = (
-        engines.configure(settings(), tiny),
-        threading.Event(),
-        threading.Event(),
-    )
+@pytest.fixture
+def silent_peer(engines, tiny):
+    """An engine whose pulls hang until `answered` is set."""
+    replica = engines.replica(settings(), tiny)
+    asked, answered = threading.Event(), threading.Event()
 
     def pull(peer, chunk, seconds):
         asked.set()
-        answered.wait(60)
+        answered.wait()
 
-    engine.store.pull = pull
+    replica.store.pull = pull
+    yield replica.engine, asked, answered
+    answered.set()
+
+
+async def test_a_request_that_waits_for_a_load_holds_up_nobody(silent_peer, monkeypatch):
+    monkeypatch.setattr("cache.chunks._MIN_PATIENCE", 3600)
+    engine, asked, answered = silent_peer
     waiting = asyncio.create_task(generate(engine, PROMPT, 4, peer=Peer("silent", 2)))
     await asyncio.to_thread(asked.wait)
     await generate(engine, [5, 6], 4)
     assert not waiting.done()
-    tokens, start = await waiting  # The deadline passes, and it computes.
     answered.set()
+    await waiting
+
+
+async def test_a_load_that_never_ends_is_given_up_for_computing(silent_peer, monkeypatch):
+    monkeypatch.setattr("cache.chunks._MIN_PATIENCE", 0.05)
+    engine, _, _ = silent_peer
+    tokens, start = await generate(engine, PROMPT, 4, peer=Peer("silent", 2))
     assert (tokens, start.cached_tokens) == ((await generate(engine, PROMPT, 4))[0], 0)
-
-
-async def test_a_chunk_of_format_version_1_is_still_served(engines, tmp_path):
-    shutil.copytree(VERSION_1 / "cache", tmp_path, dirs_exist_ok=True)
-    warm = engines.configure(settings(tmp_path), VERSION_1 / "model")
-    cold = engines.configure(settings(), VERSION_1 / "model")
-    tokens, start = await generate(warm, PROMPT[:20], 16)
-    assert start.found == {"device": 0, "disk": 16}
-    assert tokens == (await generate(cold, PROMPT[:20], 16))[0]

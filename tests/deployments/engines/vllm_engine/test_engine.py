@@ -7,7 +7,7 @@ import pytest
 
 from deployments.config import Settings
 from deployments.protocol import EngineError
-from tests.deployments.engines.torch_engine.engines import Engines, answer
+from tests.engines import Engines, answer
 from tests.tiny_models import build_tiny_model
 
 pytestmark = pytest.mark.vllm
@@ -21,13 +21,12 @@ async def test_a_sliding_window_turns_the_tiers_off_and_a_dead_engine_is_noticed
         "engine_args": {"skip_tokenizer_init": True},
     }
     engines = Engines()
-    engine = engines.configure(
-        Settings(engine="vllm", dtype="float32", threads=1, **options), model
-    )
+    replica = engines.replica(Settings(engine="vllm", dtype="float32", threads=1, **options), model)
+    engine = replica.engine
     try:
         assert "tiers are off" in caplog.text
         assert [(await answer(engine, [5] * 40, 2))[1] for _ in range(2)] == [0, 32]
-        assert len(engine.store.ram) == 0
+        assert len(replica.store.ram) == 0
         await engine.check_health()
         [core] = [child for child in psutil.Process().children() if "EngineCore" in child.name()]
         core.kill()

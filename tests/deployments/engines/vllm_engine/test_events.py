@@ -1,12 +1,14 @@
-"""The bridge against vLLM's own publisher."""
+"""Our subscriber against vLLM's own publisher."""
 
 import tempfile
 
 import pytest
 
 from benchmarks.server import wait_until
+from cache.bookkeeping import Bookkeeping
 from cache.hashing import BlockHasher
-from deployments.engines.state import CacheOptions, ReplicaState
+from cache.options import CacheOptions
+from deployments.engines.state import ReplicaState
 
 pytestmark = pytest.mark.vllm
 HASHER = BlockHasher(2)
@@ -16,7 +18,7 @@ HASHER = BlockHasher(2)
 def feed():
     from vllm.distributed import kv_events
 
-    from deployments.engines.vllm_engine.events import EventBridge
+    from deployments.engines.vllm_engine.events import EventSubscriber, Translator
 
     class Feed:
         def __init__(self, folder):
@@ -36,14 +38,15 @@ def feed():
         def listen(self):
             """Subscribe only now, so that all that was sent has to come by replay."""
             self.publisher._event_queue.join()
-            self.bridge = EventBridge(ReplicaState(HASHER, CacheOptions()), *self.endpoints)
-            wait_until(lambda: self.remove(0) or self.bridge._next)
-            return self.bridge.translator
+            state = ReplicaState(HASHER, CacheOptions(), 64, Bookkeeping())
+            self.subscriber = EventSubscriber(Translator(state, 0), state.lock, *self.endpoints)
+            wait_until(lambda: self.remove(0) or self.subscriber._next)
+            return self.subscriber.translator
 
     with tempfile.TemporaryDirectory() as folder:
         feed = Feed(folder)
         yield feed
-        feed.bridge.close()
+        feed.subscriber.close()
         feed.publisher.shutdown()
 
 
@@ -55,13 +58,13 @@ def test_missed_events_are_replayed_under_our_hashes(feed):
     feed.remove(13, 12)
     translator = feed.listen()
     expected = {*HASHER.hash([1, 2, 3, 4]), *HASHER.hash([1, 2], "tenant")}
-    wait_until(lambda: translator.held == expected, 10)
+    wait_until(lambda: translator.held == expected)
 
 
 def test_a_gap_too_old_to_replay_is_warned_of_and_later_events_count(feed, caplog):
     for number in range(100):
         feed.store([100 + number], None, [number, 0])
     translator = feed.listen()
-    wait_until(lambda: HASHER.hash([99, 0])[0] in translator.held, 10)
+    wait_until(lambda: HASHER.hash([99, 0])[0] in translator.held)
     assert HASHER.hash([0, 0])[0] not in translator.held
     assert "events are lost" in caplog.text

@@ -1,4 +1,4 @@
-// The forward pass of the Llama family. It follows ../../model.py, which is its reference.
+// The forward pass of the Llama family. It follows ../../model/llama.py, which is its reference.
 #include <math.h>
 #include <string.h>
 
@@ -23,11 +23,11 @@ static void normalize_rows(const Model *model, const float *x, const float *scal
     }
 }
 
-static void rotate(float *restrict head, const float *restrict turns, int size, float scale) {
+static void rotate(float *restrict head, const float *restrict freqs_cis, int size, float scale) {
     for (int i = 0; i < size; i += 2) {
         float real = head[i] * scale, imaginary = head[i + 1] * scale;
-        head[i] = real * turns[i] - imaginary * turns[i + 1];
-        head[i + 1] = real * turns[i + 1] + imaginary * turns[i];
+        head[i] = real * freqs_cis[i] - imaginary * freqs_cis[i + 1];
+        head[i + 1] = real * freqs_cis[i + 1] + imaginary * freqs_cis[i];
     }
 }
 
@@ -53,7 +53,7 @@ static void place_heads(const void *context, int index) {
             const float *norm = is_query ? p->layer->query_norm : p->layer->key_norm;
             float *head = heads + h * size;
             if (norm) normalize(head, norm, head, size, model->norm_eps);
-            rotate(head, step->turns + (size_t)token * size, size, is_query ? query_scale : 1);
+            rotate(head, step->freqs_cis + (size_t)token * size, size, is_query ? query_scale : 1);
         }
         const float *fresh = heads + model->num_heads * size;
         half *row = p->kv + (size_t)step->rows[token] * row_size;

@@ -55,7 +55,7 @@ typedef struct {
     const int *rows;     // where each token's KV goes
     const int *kept;     // the tokens that the last layer's plan has outputs for, ascending
     const Plan *plans;   // for each layer
-    const float *turns;  // [tokens, head size / 2], complex
+    const float *freqs_cis;  // [tokens, head size / 2], complex
     float *hidden;       // [tokens, hidden size]: embeddings in, and the kept tokens' states out
     float *normed, *heads, *attended, *gated, *partials;  // scratch
 } Step;

@@ -39,17 +39,17 @@ def test_an_answer_is_drafted_from_recent_ones_but_never_across_a_salt():
         if forget:
             replica.scheduler.clear()
         replica.found([7, 8, 9], 12, salt=salt)
-        return replica.state.drafts
+        return replica.scheduler.stats
 
     assert second_answer("b") == second_answer("a", forget=True)
-    assert second_answer("a")["accepted"] > second_answer("b")["accepted"] + 4
+    assert second_answer("a").accepted_drafts > second_answer("b").accepted_drafts + 4
 
 
 def test_rejected_drafts_reach_no_hash_event_or_chunk():
     replica = ToyReplica(128, 2, chunk_size=4, ram_chunks=100, speculation=True)
     prompt = expected_output([3], 60)
     replica.run(prompt, 150)
-    assert replica.state.drafts["rejected"] > 0
+    assert replica.scheduler.stats.rejected_drafts > 0
     chain = replica.hasher.hash(prompt + expected_output(prompt, 149))
     for tier, expected in [("device", chain), ("ram", chain[1::2])]:
         events = [e for e in replica.state.log.since(0) if isinstance(e, Stored) and e.tier == tier]

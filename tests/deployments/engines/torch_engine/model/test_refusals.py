@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.runner import ModelRunner, resolve_device
-from deployments.protocol import UnsupportedModelError
+from deployments.startup.model_config import UnsupportedModelError
 from tests.tiny_models import build_tiny_model
 
 

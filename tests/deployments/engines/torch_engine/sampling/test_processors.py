@@ -11,7 +11,7 @@ from deployments.engines.loading import check_engine
 from deployments.engines.scheduling.step import Result
 from deployments.engines.torch_engine.sampling.sampler import emit, find_peaks
 from deployments.protocol import EngineError, Sampling
-from tests.deployments.engines.torch_engine.engines import HASHER, answer, generate
+from tests.engines import HASHER, answer, generate
 from tests.tiny_models import build_tiny_model, load_reference
 from tests.toy import make_request
 
@@ -47,7 +47,7 @@ async def test_a_processor_sees_each_token_once_through_chunks_and_preemption(st
     engine = start(logits_processors=f"{__name__}:Counting", batching=batching)
     prompts = [[3] * 20, [4] * 9, [5], [6] * 30]
     answers = await asyncio.gather(*(answer(engine, p, 45 - len(p)) for p in prompts))
-    assert engine.num_preemptions > 0
+    assert engine.stats.preemptions > 0
     for prompt, (tokens, _) in zip(prompts, answers, strict=True):
         assert CALLS[tuple(prompt)] == [call for token in tokens for call in ("apply", token)]
 
@@ -81,7 +81,7 @@ async def test_prompt_log_probabilities_survive_chunks_and_preemption(start, tin
     await crowd
     truth = load_reference(tiny)(torch.tensor([prompt])).logits[0].detach().log_softmax(dim=1)
     expected = truth[range(76), prompt[1:]].tolist()
-    assert engine.num_preemptions > 0
+    assert engine.stats.preemptions > 0
     assert [row.value for row in scored.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
 
 

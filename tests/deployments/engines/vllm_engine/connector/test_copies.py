@@ -1,21 +1,27 @@
 """The connector's copies, on tensors in vLLM's layouts and with several ranks."""
 
+import multiprocessing
+import tempfile
 from itertools import product
 
 import pytest
 import torch
 
 from benchmarks.server import wait_until
+from cache.bookkeeping import Bookkeeping
 from cache.hashing import BlockHasher
+from cache.options import CacheOptions
 from cache.tiers.interface import ChunkSpec
-from deployments.config import Settings
-from deployments.engines.sizing import open_store
-from deployments.engines.state import CacheOptions, ReplicaState
+from cache.tiers.store import ChunkStore, TierLimits
+from deployments.engines.interface import EngineStats
+from deployments.engines.state import ReplicaState
 from deployments.engines.vllm_engine.connector.blocks import KVBlocks
-from deployments.engines.vllm_engine.connector.remote import Host, Remote
-from deployments.engines.vllm_engine.connector.service import Geometry, TierService
+from deployments.engines.vllm_engine.connector.remote import Host, connect
+from deployments.engines.vllm_engine.connector.service import TierService
 from deployments.engines.vllm_engine.connector.worker import CopyWorker, Jobs, LoadJob
-from deployments.replica.metrics import ReplicaMetrics
+from deployments.prometheus import Metrics
+from deployments.replica.tier_metrics import TierMetrics
+from tests.toy import ToyReplica, letters
 
 NUM_BLOCKS = 8
 
@@ -49,18 +55,25 @@ def test_copies_round_trip_between_all_of_vllms_layouts(dtype, split):
             assert torch.equal(block(target, number, split), block(layers, origin, split))
 
 
-@pytest.mark.parametrize("ram_cache", ["1MiB", 0])
-def test_each_rank_gets_its_own_shard_back(tmp_path, ram_cache):
-    settings = Settings(ram_cache=ram_cache, disk_cache="1MiB", disk_cache_dir=str(tmp_path))
-    state = ReplicaState(BlockHasher(16), CacheOptions(chunk_size=32))
-    metrics = ReplicaMetrics(state)
+@pytest.fixture
+def address():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's are too long for a socket.
+        yield f"{folder}/tiers"
+
+
+@pytest.mark.parametrize("ram_bytes", [2**20, 0])
+def test_each_rank_gets_its_own_shard_back(tmp_path, address, ram_bytes):
     layers = [make_layers(seed=rank) for rank in range(2)]
     shards = [KVBlocks(layers[rank], NUM_BLOCKS, rank) for rank in range(2)]
     spec = ChunkSpec(bytes(32), 32, 2 * shards[0].block_bytes // 16)
-    service = TierService(state, lambda _: open_store(settings, state, metrics, spec))
-    service.open(Geometry(None, 0, num_ranks=2))
-    host = Host(service)
-    workers = [CopyWorker(shards[rank], Remote(host.address), rank) for rank in range(2)]
+    bookkeeping, metrics = Bookkeeping(), Metrics()
+    limits = TierLimits(ram_bytes, 2**20, tmp_path)
+    store = ChunkStore(spec, limits, bookkeeping, TierMetrics(metrics, bookkeeping, 2))
+    options = CacheOptions(chunk_size=32)
+    state = ReplicaState(BlockHasher(16), options, NUM_BLOCKS, bookkeeping, store)
+    service = TierService(state, store, EngineStats(), num_ranks=2)
+    host = Host(service, address)
+    workers = [CopyWorker(shards[rank], connect(address), rank) for rank in range(2)]
 
     hashes = state.hasher.hash(range(64))
     first, second = state.planner.saves(hashes, 0, 64)
@@ -68,7 +81,7 @@ def test_each_rank_gets_its_own_shard_back(tmp_path, ram_cache):
         worker.start(Jobs(saves=[(first, [0, 1]), (second, [2, 3])], ended=["a"]))
     for worker in workers:
         wait_until(lambda worker=worker: worker.finished()[0] == {"a"})
-    service.store.disk.flush()
+    store.disk.flush()
     plan = service.plan_restore("b", hashes, range(4))
     for worker in workers:
         worker.start(Jobs(loads=[LoadJob("b", "b", plan, [7, 6, 5, 4])]))
@@ -79,6 +92,32 @@ def test_each_rank_gets_its_own_shard_back(tmp_path, ram_cache):
         assert torch.equal(block(own, 7 - number), block(own, number))
     sample = metrics.registry.get_sample_value
     assert sample("warmslot_kv_save_tokens_sum", {"tier": "disk"}) == 64
-    assert list(service.store.frames.references.values()) == [1] * len(service.store.ram)
+    assert list(store.frames.references.values()) == [1] * len(store.ram)
     host.close()
-    service.store.close()
+    store.close()
+
+
+def copy_chunk(address, source, target):
+    store = connect(address)
+    frame, _ = store.begin_load("job", source, "ram", None, 10)
+    copy = store.begin_save(target)
+    store.arena.frame(copy)[:] = store.arena.frame(frame)
+    store.end_save(copy, target, store.arena.frame_bytes, 0.0)
+    store.release(frame)
+
+
+def test_another_process_can_load_and_save(address):
+    replica = ToyReplica(chunk_size=32, ram_chunks=16)
+    replica.run(letters("AB"))
+    [source], [target] = (
+        replica.state.planner.saves(replica.hasher.hash(letters(word)), 0, 32)
+        for word in ("AB", "XY")
+    )
+    host = Host(TierService(replica.state, replica.store, EngineStats(), 1), address)
+    child = multiprocessing.get_context("spawn").Process(
+        target=copy_chunk, args=(address, source, target)
+    )
+    child.start()
+    child.join()
+    host.close()
+    assert replica.store.read(target) == replica.store.read(source) != bytes(128)

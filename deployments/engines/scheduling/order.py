@@ -1,0 +1,16 @@
+"""The order of a replica's queue, on either engine."""
+
+from deployments.protocol import Request
+
+_AGING = 2.0  # seconds of waiting that outweigh one second of work
+_PRIORITY_SECONDS = 60  # the most that a priority moves a request, either way, so none starves
+
+
+def virtual_arrival(request: Request, now: float, prefill_seconds: float) -> float:
+    """Return the time by which a request is queued: shortest job first, with aging.
+
+    A prompt that takes 3 s queues as if it had come 6 s later. Shorter ones overtake it for those
+    6 s, and after that none does.
+    """
+    shift = _PRIORITY_SECONDS * request.priority / (abs(request.priority) + 1)
+    return now + shift + _AGING * prefill_seconds

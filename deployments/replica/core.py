@@ -1,0 +1,151 @@
+"""A replica without Ray: an engine, and the tiers, slots and metrics that the replica owns."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+from cache.bookkeeping import Bookkeeping
+from cache.chunks import Chunk
+from cache.events import Event, Removed, Stored
+from cache.slots import Slot
+from cache.tiers.copying import save_chunk
+from cache.tiers.store import ChunkStore, Pull, TierLimits, pull_nothing
+from deployments.config import Settings
+from deployments.engines.interface import LoadedModel
+from deployments.engines.lifecycle import RequestLifecycle
+from deployments.engines.state import ReplicaState
+from deployments.prometheus import Metrics
+from deployments.protocol import Delta, EngineError, InvalidRequestError, OverloadedError, Request
+from deployments.replica.metrics import ReplicaMetrics
+from deployments.replica.tier_metrics import TierMetrics
+from router.messages import Proposal, Update
+
+logger = logging.getLogger(__name__)
+
+# Blocks come and go on almost every step, so a poll collects news of them for this long.
+# Any other event answers it at once.
+_POLL_SECONDS = 1
+
+
+class ReplicaCore:
+    """Create it on the event loop that will call it."""
+
+    def __init__(
+        self, replica_id: str, settings: Settings, model: LoadedModel, pull: Pull = pull_nothing
+    ) -> None:
+        bookkeeping, metrics = Bookkeeping(), Metrics()
+        self.registry = metrics.registry
+        tier_metrics = TierMetrics(metrics, bookkeeping, settings.chunk_size // settings.block_size)
+        limits = _tier_limits(settings, model)
+        self.store = ChunkStore(model.chunk_spec, limits, bookkeeping, tier_metrics, pull)
+        self.state = ReplicaState(
+            settings.hasher, settings.cache_options, model.num_blocks, bookkeeping, self.store
+        )
+        self.engine = model.start(self.state, self.store)
+        observer = ReplicaMetrics(metrics, self.state, self.store, self.engine, tier_metrics)
+        self._lifecycle = RequestLifecycle(replica_id, self.state, self.engine.spill, observer)
+        self._max_queued = settings.max_queued
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        self._last_urgent = 0  # the number of the last event that a poll does not wait after
+        with bookkeeping.lock:
+            bookkeeping.log.listeners.append(self._on_event)
+
+    async def generate(self, request: Request, proposal: Proposal) -> AsyncGenerator[Delta, None]:
+        if request.is_new and self.engine.num_waiting >= self._max_queued:
+            raise OverloadedError("The replica's queue is full.")
+        request = _fit(request, self.engine.max_context)
+        active = self._lifecycle.accept(request, proposal, time.monotonic())
+        try:
+            async with aclosing(self.engine.generate(active.request)) as deltas:
+                async for delta in deltas:
+                    yield self._lifecycle.advance(active, delta, time.monotonic())
+        finally:
+            self._lifecycle.finish(active, time.monotonic())
+
+    async def poll(self, since: int | None) -> Update:
+        """Return the events after `since`, giving some a moment to happen if there are none."""
+        if since is not None and since >= self._last_urgent:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
+        await self.engine.check_health()  # A failed poll stops the routing before Ray would.
+        with self.state.lock:
+            return self.state.update(since, self.engine.load(), time.monotonic())
+
+    def describe_slots(self) -> list[dict[str, object]]:
+        now = time.monotonic()
+        return [
+            {
+                "slot": slot.number,
+                "state": "busy" if slot.num_requests else "free" if slot.is_free(now) else "idle",
+                "tokens": len(slot.chain) * self.state.hasher.block_size,
+                "turns": slot.turns,
+                "lease_s": round(max(0.0, slot.lease_end - now), 1),
+            }
+            for slot in self.state.slots.slots
+        ]
+
+    async def read_chunk(self, chunk: Chunk) -> bytes | None:
+        """Return a chunk from the device, or else from a tier."""
+        return await self.engine.export(chunk) or await asyncio.to_thread(self.store.read, chunk)
+
+    async def write_chunk(self, chunk: Chunk, data: bytes) -> None:
+        def copy(frame: memoryview) -> int:
+            frame[:] = data
+            return len(data)
+
+        await asyncio.to_thread(save_chunk, self.store, chunk, time.monotonic(), copy)
+
+    def adopt(self, slot: Slot, seconds_left: float) -> list[Chunk]:
+        """Give a peer's conversation a free slot, and return the chunks that the tiers lack."""
+        state, now = self.state, time.monotonic()
+        with state.lock:
+            state.slots.adopt(slot, now + seconds_left, now)
+            chunks = state.planner.saves(slot.chain, 0, len(slot.chain) * state.hasher.block_size)
+            return [chunk for chunk in chunks if self.store.wants(chunk.key)]
+
+    async def clear(self) -> int:
+        """Empty every tier, and return how many events a router must see to know it."""
+        await self.engine.clear()
+        with self.state.lock:
+            self.state.slots.clear()
+        if not await asyncio.to_thread(self.store.clear):
+            raise EngineError("the disk cache could not be emptied")
+        return self.state.log.seq
+
+    def close(self) -> None:
+        self.engine.close()  # First, since its last saves still go to the store.
+        self.store.close()
+
+    def _on_event(self, event: Event) -> None:
+        if not isinstance(event, Stored | Removed):
+            self._last_urgent = self.state.log.seq
+            self._loop.call_soon_threadsafe(self._wake_pollers)
+
+    def _wake_pollers(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+
+def _tier_limits(settings: Settings, model: LoadedModel) -> TierLimits:
+    if model.tiers_problem:
+        logger.warning("The RAM and disk tiers are off for this model: %s", model.tiers_problem)
+        return TierLimits()
+    chunk_bytes = model.chunk_spec.num_bytes
+    for name in ("ram_cache", "disk_cache"):
+        if 0 < getattr(settings, name) < chunk_bytes:
+            logger.warning("%s holds nothing: one chunk takes %d bytes", name, chunk_bytes)
+    return settings.tier_limits
+
+
+def _fit(request: Request, max_context: int) -> Request:
+    """Cut the answer short on a replica that has less room than the ingress assumed."""
+    room = max_context - len(request.prompt)
+    if room < 1:
+        raise InvalidRequestError(f"This replica's maximum context length is {max_context} tokens.")
+    if room <= len(request.output):
+        raise EngineError(f"The answer has outgrown this replica's {max_context} tokens.")
+    return replace(request, max_tokens=min(request.max_tokens, room))
