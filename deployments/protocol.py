@@ -82,7 +82,7 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
-class Prefill:
+class PrefillReport:
     """An engine's report on a prompt that it has computed. It never leaves the replica."""
 
     found: dict[Source, int]  # prompt tokens that needed no computing, by where they came from
@@ -96,7 +96,7 @@ class Prefill:
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Where a request runs, and what it found there. The replica makes it from the `Prefill`."""
+    """Where a request runs, and what it found there. Only `RequestLifecycle` makes one."""
 
     found: dict[Source, int]
     replica: str = ""
@@ -118,7 +118,7 @@ class Delta:
     finish_reason: FinishReason | None = None  # on the last delta only
     start: Start | None = None  # on the first delta from a replica
     logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if asked for
-    prefill: Prefill | None = None  # on the first delta from an engine, in place of `start`
+    prefill: PrefillReport | None = None  # on the first delta from an engine, in place of `start`
 
     def absorb(self, later: "Delta") -> None:
         self.tokens += later.tokens

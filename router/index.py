@@ -94,7 +94,8 @@ class ReplicaIndex:
             self.slots = []
             for tier in self._tiers.values():
                 tier.clear()
-            for request_id in list(self._promises):  # Their events may have been in the gap.
+            # A snapshot skips events, so those that would settle these requests may never come.
+            for request_id in list(self._promises):
                 self.settle(request_id)
         for event in update.events:
             self._apply(event)

@@ -46,7 +46,8 @@ class _Pricing:
         for fork in reversed(forks):
             end, sharers, after = self._stretches[-1]
             start = fork.num_blocks * situation.block_size
-            more = max(sharers, fork.num_branches - 1)  # Two branches may be one edited chat.
+            # Two branches may be one chat and its edit, so they do not yet show any sharing.
+            more = max(sharers, fork.num_branches - 1)
             self._stretches.append((start, more, after + (end - start) / sharers))
 
     def cost(self, replica: ReplicaIndex, match: Match) -> float:

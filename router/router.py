@@ -128,7 +128,7 @@ class Router:
 
 def _new_access(prompt: Prompt, ancestry: Ancestry, block_size: int, now: float) -> Access:
     turns, pause, last = 1, -1.0, ancestry.last_access
-    # A return reuses most of an earlier prompt. Sharing just a system prompt with it is none.
+    # A request is a return only if it reuses most of an earlier prompt, beyond a system prompt.
     if last and 2 * ancestry.num_seen > last.num_blocks and _is_own(ancestry):
         turns, pause = last.turns + 1, now - (now if last.ended is None else last.ended)
     kind = kind_of(turns, prompt.num_tokens - ancestry.num_seen * block_size, pause)

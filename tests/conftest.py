@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Give tests that share a server or a model to one pytest-xdist worker, in their order."""
+    items.sort(key=lambda item: "e2e" not in item.path.parts)  # The slow ones start first.
     for item in items:
         group = "either_server" if "either_server" in item.fixturenames else item.module.__name__
         item.add_marker(pytest.mark.xdist_group(group))

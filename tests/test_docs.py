@@ -18,8 +18,7 @@ from tests.resources import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOLDERS = ("benchmarks", "cache", "dashboards", "deployments", "docs", "router", "tests")
-PATHS = [f"/{p.relative_to(ROOT)}" for name in FOLDERS for p in (ROOT / name).rglob("*")]
-PATHS += [f"/{path.name}" for path in ROOT.iterdir()]
+STARTS = (ROOT, ROOT / "deployments")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -34,7 +33,7 @@ def test_every_file_that_a_page_names_exists(page):
     text = page.read_text()
     names = [name.rstrip("/") for name in re.findall(r"`([\w./-]+)`", text) if is_ours(name)]
     names += [f"{name.replace('.', '/')}.py" for name in re.findall(r"python -m ([\w.]+)", text)]
-    assert [name for name in names if not any(p.endswith(f"/{name}") for p in PATHS)] == []
+    assert [n for n in names if not any((folder / n).exists() for folder in STARTS)] == []
 
 
 @each_page

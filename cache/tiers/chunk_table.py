@@ -31,7 +31,8 @@ class ChunkTable:
     def add(self, chunk: Chunk, until: float) -> BlockHash | None:
         """Enter a chunk, and return the key that had to go for it, which may be its own."""
         if chunk.parent is not None:
-            until = min(until, self._last_used[chunk.parent])  # No tail outlasts its head.
+            # A chunk must not outlive its parent, without which it cannot be used.
+            until = min(until, self._last_used[chunk.parent])
         self._last_used[chunk.key] = until
         self._queue.put(chunk.key, chunk.start // len(chunk.hashes), until)
         evicted = self._queue.pop() if len(self) > self.capacity else None

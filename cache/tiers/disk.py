@@ -156,7 +156,7 @@ class DiskTier:
             if parent not in folder.files:
                 return
             folder.note(parent)
-            until_ns = min(until_ns, folder.files[parent].until_ns)  # No tail outlasts its head.
+            until_ns = min(until_ns, folder.files[parent].until_ns)  # It needs its parent.
         if self._evict(HEADER_BYTES + len(payload), (until_ns, -depth)):
             num_tokens = len(payload) // self._spec.bytes_per_token
             write_chunk(folder.path / name, self._spec.fingerprint, chunk.key, num_tokens, payload)

@@ -99,7 +99,7 @@ class Folder:
         for name in names - self.files.keys():
             with suppress(OSError):
                 if name.endswith(PARTIAL) and ChunkName.parse(name.removesuffix(PARTIAL)):
-                    (self.path / name).unlink()  # Writers hold the lock, so this one has died.
+                    (self.path / name).unlink()  # Writers hold the lock, so its writer is dead.
                 self.note(name)
 
     def _forget(self, name: str) -> ChunkName:

@@ -199,7 +199,7 @@ class ChunkStore:
                 return frame
         except TimeoutError:
             pass
-        except Exception:  # Raised on, it would end vLLM's engine process.
+        except Exception:  # If this propagated, it would end vLLM's engine process.
             logger.exception("A chunk could not be read")
         reading.add_done_callback(lambda _: self.release(frame))
         return None

@@ -26,7 +26,7 @@ class EngineStats:
 
 
 class LocalEngine(Engine, Protocol):
-    """An engine in this process. The first delta of each answer has a `Prefill`."""
+    """An engine in this process. The first delta of each answer has a `PrefillReport`."""
 
     max_context: int
     stats: EngineStats
@@ -70,4 +70,5 @@ class LoadedModel:
     chunk_spec: ChunkSpec
     num_blocks: int  # on the device
     start: Callable[[ReplicaState, ChunkStore], LocalEngine]  # Call it on the event loop.
+    close: Callable[[], None] = lambda: None  # frees the device, if the engine never starts
     tiers_problem: str | None = None  # why its KV cannot be stored as chunks, if it cannot

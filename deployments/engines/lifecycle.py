@@ -10,7 +10,7 @@ from cache.events import Accepted, Prefilled
 from cache.hashing import BlockHash, count_shared
 from cache.slots import Slot, lease_seconds
 from deployments.engines.state import ReplicaState
-from deployments.protocol import Delta, Prefill, Request, Start
+from deployments.protocol import Delta, PrefillReport, Request, Start
 from router.messages import Proposal
 from router.misses import attribute
 from router.slot_choice import SlotChoice, SlotChooser
@@ -22,7 +22,7 @@ class ActiveRequest:
     proposal: Proposal
     slot: SlotChoice
     output: list[int]
-    has_begun: bool = False
+    is_announced: bool = False
     has_finished: bool = False
 
 
@@ -82,7 +82,7 @@ class RequestLifecycle:
         """
         if delta.prefill:
             delta = replace(delta, prefill=None, start=self._start(active, delta.prefill))
-            self._begin(active)
+            self._announce_prefill(active)
         active.output += delta.tokens
         self._observer.advanced(active, delta)
         if delta.finish_reason:
@@ -94,7 +94,7 @@ class RequestLifecycle:
         if active.has_finished:
             return
         active.has_finished = True
-        self._begin(active)
+        self._announce_prefill(active)
         state, request, number = self._state, active.request, active.slot.number
         chain = list(request.hashes)
         tokens = [*request.prompt, *active.output[:-1]]  # The last token has no KV.
@@ -107,7 +107,7 @@ class RequestLifecycle:
             state.tiers.touch(state.planner.keys(chain), now)
         self._observer.finished(chain)
 
-    def _start(self, active: ActiveRequest, prefill: Prefill) -> Start:
+    def _start(self, active: ActiveRequest, prefill: PrefillReport) -> Start:
         request, slot, missed = active.request, active.slot, {}
         if not request.output:  # After a failover, the first replica has counted the prompt.
             missed = attribute(
@@ -120,10 +120,10 @@ class RequestLifecycle:
         where = self._replica_id, slot.number, slot.reason
         return Start(prefill.found, *where, missed, prefill.prompt_logprobs)
 
-    def _begin(self, active: ActiveRequest) -> None:
-        """Tell the routers to stop counting on the prompt, and to go by the events alone."""
-        if not active.has_begun:
-            active.has_begun = True
+    def _announce_prefill(self, active: ActiveRequest) -> None:
+        """Say that the prompt's blocks are all reported, so that routers drop their prediction."""
+        if not active.is_announced:
+            active.is_announced = True
             with self._state.lock:
                 self._state.log.emit(Prefilled(active.request.id))
 

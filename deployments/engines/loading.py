@@ -22,5 +22,5 @@ def check_engine(settings: Settings, model_dir: Path) -> None:
 
 
 def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
-    model: LoadedModel = _ENGINES[choose_engine(settings)].load(settings, model_dir)
+    model: LoadedModel = _ENGINES[choose_engine(settings)].load_model(settings, model_dir)
     return model

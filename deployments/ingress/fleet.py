@@ -199,7 +199,10 @@ class Fleet:
         member.watchdog = member.watchdog or asyncio.create_task(self._watch_streams(member))
 
     async def _watch_streams(self, member: Member) -> None:
-        """A replica that drains goes on talking. One on a lost node never closes its streams."""
+        """End a dropped replica's streams once they go silent, and forget it if Ray has.
+
+        A replica that drains still sends tokens. One on a lost node never closes its streams.
+        """
         seconds = _SILENT_SECONDS if member.follower else _DRAINING_SILENT_SECONDS
         while member.id not in self.router.replicas and self._calls.cut_silent(member.id, seconds):
             await asyncio.sleep(1)

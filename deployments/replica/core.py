@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 
 from cache.bookkeeping import Bookkeeping
@@ -40,11 +40,15 @@ class ReplicaCore:
         self.registry = metrics.registry
         tier_metrics = TierMetrics(metrics, bookkeeping, settings.chunk_size // settings.block_size)
         limits = _tier_limits(settings, model)
-        self.store = ChunkStore(model.chunk_spec, limits, bookkeeping, tier_metrics, pull)
-        self.state = ReplicaState(
-            settings.hasher, settings.cache_options, model.num_blocks, bookkeeping, self.store
-        )
-        self.engine = model.start(self.state, self.store)
+        with ExitStack() as on_failure:
+            on_failure.callback(model.close)
+            self.store = ChunkStore(model.chunk_spec, limits, bookkeeping, tier_metrics, pull)
+            on_failure.callback(self.store.close)
+            self.state = ReplicaState(
+                settings.hasher, settings.cache_options, model.num_blocks, bookkeeping, self.store
+            )
+            self.engine = model.start(self.state, self.store)
+            on_failure.pop_all()
         observer = ReplicaMetrics(metrics, self.state, self.store, self.engine, tier_metrics)
         self._lifecycle = RequestLifecycle(replica_id, self.state, self.engine.spill, observer)
         self._max_queued = settings.max_queued

@@ -81,3 +81,7 @@ def test_under_random_traffic_causes_add_up_and_the_index_stays_true(empty_serve
         assert on_device == min(match["device"], (len(tokens) - 1) // 16 * 16)
         assert cached_tokens(reply) == plan["predicted_tokens"]
         wait_for_index(server, tokens, home(reply))
+    again = server.complete(
+        whole := tokens[: len(tokens) // 16 * 16]
+    )  # Its last block is run anew.
+    assert cached_tokens(again) == len(whole) - 16

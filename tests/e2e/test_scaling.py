@@ -29,14 +29,29 @@ def ingresses(server):
 
 def test_beyond_the_queue_replies_are_429_and_any_ingress_has_the_totals(server):
     wait_until(lambda: len({s.labels.get("ingress") for s in server.samples()} - {None}) == 2)
+    is_over = threading.Event()
+
+    def hold(number):
+        body = {"prompt": [number] * 8, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as reply:
+            if reply.status_code == 200:
+                is_over.wait()
+        return reply
+
     with ThreadPoolExecutor(24) as pool:
-        pending = [pool.submit(server.complete, [n] * 8, 12) for n in range(24)]
-        assert server.http.get("/health").status_code == 200
+        # Those that are admitted run until the test ends them, so the rest must be refused.
+        pending = [pool.submit(hold, n) for n in range(24)]
+        try:
+            wait_until(lambda: sum(reply.done() for reply in pending) >= 8)
+            assert server.http.get("/health").status_code == 200
+        finally:
+            is_over.set()
         replies = [reply.result() for reply in pending]
     refused = [reply for reply in replies if reply.status_code != 200]
     assert {reply.status_code for reply in refused} == {429}
     assert all(int(reply.headers["retry-after"]) > 0 for reply in refused)
     assert len(refused) <= 20
+    wait_until(lambda: server.metric("requests_total") == 24)
     for _ in range(6):
         assert server.metric("requests_total") == 24
         assert server.metric("requests_total", status="429") == len(refused)

@@ -27,7 +27,7 @@ def settings(disk):
 @pytest.fixture(scope="module")
 def server(settings):
     keys = {"WARMSLOT_API_KEY": API_KEY, "WARMSLOT_ADMIN_KEY": f"{ADMIN_KEY}\n"}
-    with serve_run(env=keys, drain_timeout_s=3, replicas=1, slots=2, **settings) as server:
+    with serve_run(env=keys, drain_timeout_s=10, replicas=1, slots=2, **settings) as server:
         server.http.headers["authorization"] = f"Bearer {API_KEY}"
         yield server
 
@@ -91,7 +91,7 @@ def cold_text(server):
 def test_sigterm_lets_streams_finish_up_to_a_bound_and_no_key_was_logged(server):
     """This ends the server, so only the restart comes after it."""
     body = {"prompt": [5], "stream": True, "ignore_eos": True}
-    endless = body | {"prompt": [[5]] * 1024, "max_tokens": 30}
+    endless = body | {"prompt": [[5]] * 1024, "max_tokens": 500}
     with (
         server.http.stream("POST", "/v1/completions", json=body | {"max_tokens": 4}) as short,
         server.http.stream("POST", "/v1/completions", json=endless) as long,
@@ -106,7 +106,9 @@ def test_sigterm_lets_streams_finish_up_to_a_bound_and_no_key_was_logged(server)
     assert API_KEY not in server.log and ADMIN_KEY not in server.log
 
 
-def test_the_disk_survives_a_stop_and_a_kill_amid_writes(server, cold_text, settings, disk):
+def test_the_disk_survives_a_stop_and_a_kill_and_half_written_files_go(
+    server, cold_text, settings, disk
+):
     server.stop()
     with serve_run(replicas=1, **settings) as server, ThreadPoolExecutor(4) as pool:
         warm = server.complete(prompt(0), 8)

@@ -16,7 +16,7 @@ from deployments.engines.scheduling.speculation.trees import MoveRows
 from deployments.engines.scheduling.step import Result, Span, Step
 from deployments.engines.scheduling.transfers import Restoring, Transfers
 from deployments.engines.state import ReplicaState
-from deployments.protocol import Delta, EngineError, Prefill, Request
+from deployments.protocol import Delta, EngineError, PrefillReport, Request
 from router.messages import Load
 from router.misses import Lookup
 
@@ -263,5 +263,5 @@ class Scheduler:
         delta = sequence.append(result.tokens)
         delta.logprobs = result.logprobs[: len(delta.tokens)]
         if is_first:
-            delta.prefill = Prefill(sequence.found, sequence.lookup, sequence.prompt_logprobs)
+            delta.prefill = PrefillReport(sequence.found, sequence.lookup, sequence.prompt_logprobs)
         return delta

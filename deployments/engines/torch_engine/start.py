@@ -32,7 +32,7 @@ def check(settings: Settings, model_dir: Path) -> None:
         raise StartupError(f"max_context is above the model's limit of {limit} tokens")
 
 
-def load(settings: Settings, model_dir: Path) -> LoadedModel:
+def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     threads = count_threads(settings)
     torch.set_num_threads(threads)
     runner = ModelRunner(model_dir, settings.device, settings.dtype)

@@ -27,7 +27,7 @@ from deployments.protocol import (
     Delta,
     EngineError,
     InvalidRequestError,
-    Prefill,
+    PrefillReport,
     Request,
     UnavailableError,
 )
@@ -147,14 +147,16 @@ class VllmEngine:
 
     def _end_prefill(
         self, request: Request, output: Any, arrival: float, num_available: int
-    ) -> Prefill:
+    ) -> PrefillReport:
         """Report on a prompt at its first token, and learn from it how quick computing is."""
         record, now = self._service.requests[request.id], time.monotonic()
-        prefill = Prefill(record.found or {"device": output.num_cached_tokens or 0}, record.lookup)
+        prefill = PrefillReport(
+            record.found or {"device": output.num_cached_tokens or 0}, record.lookup
+        )
         if request.prompt_logprobs:  # For these, vLLM has passed over every cache.
             rows, num_top = output.prompt_logprobs[1:], request.logprobs or 0
             logprobs = read_logprobs(request.prompt[1:], rows, num_top)
-            prefill = Prefill(prefill.found, Lookup(num_available), logprobs)
+            prefill = PrefillReport(prefill.found, Lookup(num_available), logprobs)
         num_computed = len(request.prompt) - prefill.cached_tokens
         if num_computed >= MIN_MEASURED_TOKENS and not record.found:
             began = max(arrival, self._last_prefill_end)  # It may have waited for the one before.

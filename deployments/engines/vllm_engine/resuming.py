@@ -25,13 +25,13 @@ def resume(request: Request, generate: Generate) -> AsyncGenerator[Delta, None]:
 
 async def _repeat(request: Request, generate: Generate) -> AsyncGenerator[Delta, None]:
     """Generate from the start with the same seed, and pass on only what is new."""
-    unmatched, start = list(request.output), None
+    unmatched, prefill = list(request.output), None
     async with aclosing(generate(request)) as deltas:
         async for delta in deltas:
-            count, start = min(len(unmatched), len(delta.tokens)), start or delta.start
+            count, prefill = min(len(unmatched), len(delta.tokens)), prefill or delta.prefill
             if delta.tokens[:count] != unmatched[:count]:
                 raise EngineError("The answer could not be continued after its replica failed.")
             del unmatched[:count], delta.tokens[:count], delta.logprobs[:count]
             if delta.tokens:
-                delta.start, start = start, None
+                delta.prefill, prefill = prefill, None
                 yield delta

@@ -1,4 +1,4 @@
-"""From the settings to a vLLM engine. vLLM itself is imported only by `load`."""
+"""From the settings to a vLLM engine. vLLM itself is imported only by `load_model`."""
 
 import os
 from functools import partial
@@ -61,7 +61,7 @@ def check(settings: Settings, model_dir: Path) -> None:
         raise StartupError("engine=vllm needs a block_size of at least 16")
 
 
-def load(settings: Settings, model_dir: Path) -> LoadedModel:
+def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # All its processes are on this machine.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -72,19 +72,24 @@ def load(settings: Settings, model_dir: Path) -> LoadedModel:
     from deployments.engines.vllm_engine.launch import RunningVllm
 
     vllm = RunningVllm(_arguments(settings, model_dir), settings.hasher, settings.chunk_size)
-    digest = fingerprint(
-        model_dir,
-        engine="vllm",
-        dtype=settings.dtype,
-        geometry=vllm.geometry.for_fingerprint(),
-        arguments={k: v for k, v in settings.engine_args.items() if k not in _ONLY_SIZES},
-        block_size=settings.block_size,
-        chunk_size=settings.chunk_size,
-    )
+    try:
+        digest = fingerprint(
+            model_dir,
+            engine="vllm",
+            dtype=settings.dtype,
+            geometry=vllm.geometry.for_fingerprint(),
+            arguments={k: v for k, v in settings.engine_args.items() if k not in _ONLY_SIZES},
+            block_size=settings.block_size,
+            chunk_size=settings.chunk_size,
+        )
+    except BaseException:
+        vllm.close()
+        raise
     return LoadedModel(
         ChunkSpec(digest, settings.chunk_size, vllm.geometry.bytes_per_token),
         vllm.num_blocks,
         partial(VllmEngine, vllm, stall_seconds=settings.stall_timeout_s),
+        vllm.close,
         vllm.geometry.problem,
     )
 

@@ -26,6 +26,7 @@ class ScriptedEngine:
         self.running = 0
         self.start = Start({}, replica="r1", slot=3)
         self.started = asyncio.Event()
+        self.hung = asyncio.Event()
         self.closed = asyncio.Event()
         self.streams = []  # Kept, so that the garbage collector cannot do the API's closing.
         self.say("Hi there.")
@@ -58,6 +59,7 @@ class ScriptedEngine:
             if isinstance(self.then, Exception):
                 raise self.then
             if self.then == "hang":
+                self.hung.set()
                 await asyncio.Event().wait()
         finally:
             await asyncio.sleep(0)  # A real clean-up may wait too.

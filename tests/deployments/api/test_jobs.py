@@ -40,7 +40,8 @@ async def test_later_choices_wait_for_the_first_token_but_not_for_the_last(http,
 
     async def generate(request):
         log.append("start")
-        await asyncio.sleep(0.01)
+        for _ in range(20):  # Lets any choice that is not held back start first.
+            await asyncio.sleep(0)
         log.append("token")
         yield Delta([100], start=engine.start)
         await all_started.wait()
@@ -56,7 +57,7 @@ async def test_one_failed_choice_fails_the_request_and_stops_the_rest(http, engi
     scripted = engine.generate
 
     async def fail():
-        await asyncio.sleep(0.01)
+        await engine.hung.wait()
         raise EngineError("replica died")
         yield
 

@@ -64,9 +64,13 @@ async def test_a_body_of_tiny_values_is_refused_unparsed(http, value, count):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_request_ends_at_its_timeout(http, engine, deadlines, stream):
-    deadlines.request_s = 0.5
     engine.say("one", then="hang")
-    response = await http.post(COMPLETIONS, json={"prompt": [5], "stream": stream})
+    asking = asyncio.create_task(http.post(COMPLETIONS, json={"prompt": [5], "stream": stream}))
+    await engine.hung.wait()
+    [timeout], now = deadlines._running, asyncio.get_running_loop().time()
+    assert timeout.when() <= now + deadlines.request_s
+    timeout.reschedule(now)
+    response = await asking
     last = chunks_of(response)[-1] if stream else response.json()
     assert (response.status_code, last["error"]["code"]) == (200 if stream else 504, "timeout")
     assert engine.running == 0
@@ -75,7 +79,7 @@ async def test_a_request_ends_at_its_timeout(http, engine, deadlines, stream):
 async def test_a_drain_cuts_what_outlasts_it(http, engine, deadlines):
     engine.say("one", then="hang")
     asking = asyncio.create_task(http.post(CHAT, json=BODIES[CHAT] | {"stream": True}))
-    await engine.started.wait()
+    await engine.hung.wait()
     await deadlines.drain(0.05)
     assert engine.running == 0
     assert chunks_of(await asking)[-1]["error"]["code"] == "shutting_down"
@@ -109,9 +113,12 @@ async def test_the_proxy_stops_reading_at_the_limit_and_drops_a_stalled_client(i
             while "http.disconnect" not in heard:
                 heard.append((await receive())["type"])
 
-        await asyncio.gather(read_all(), send({"type": "http.response.start"}))
+        reading = asyncio.create_task(read_all())
+        while len(heard) < 3 * is_uploading:
+            await asyncio.sleep(0)
+        await asyncio.gather(reading, send({"type": "http.response.start"}))
 
-    await asyncio.wait_for(Bounded(proxy, 0.3)({}, upload if is_uploading else never, never), 20)
+    await asyncio.wait_for(Bounded(proxy, 0.05)({}, upload if is_uploading else never, never), 20)
     assert heard == ["http.request"] * 3 * is_uploading + ["http.disconnect"]
 
 

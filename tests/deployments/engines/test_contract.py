@@ -163,8 +163,8 @@ async def test_prefill_and_decode_save_whole_chunks_that_restore_exactly(replica
     assert replica.metric("kv_saves_total", tier="ram") - before == num_chunks
     assert replica.metric("kv_single_token_saves_total", tier="ram") == 0
     await replica.engine.clear()
-    tokens, start = await generate(replica.engine, prompt + expected[:20], 12)
-    assert (tokens, start.found) == (expected[20:], {"device": 0, "ram": 48})
+    tokens, prefill = await generate(replica.engine, prompt + expected[:20], 12)
+    assert (tokens, prefill.found) == (expected[20:], {"device": 0, "ram": 48})
 
 
 @pytest.mark.parametrize("num_sent", [0, 1, 2])
@@ -177,8 +177,8 @@ async def test_what_a_peer_does_not_send_is_recomputed(replica, monkeypatch, num
     await replica.clear()
     monkeypatch.setattr(replica.store, "pull", lambda _, chunk, __: at_peer.get(chunk.key))
     before = replica.metric("kv_load_failures_total", tier="peer")
-    tokens, start = await generate(replica.engine, prompt, 6, peer=Peer("other", 2))
-    assert (tokens, start.found.get("peer", 0)) == (expected[:6], 16 * num_sent)
+    tokens, prefill = await generate(replica.engine, prompt, 6, peer=Peer("other", 2))
+    assert (tokens, prefill.found.get("peer", 0)) == (expected[:6], 16 * num_sent)
     assert replica.metric("kv_load_failures_total", tier="peer") - before == (num_sent < 2)
 
 
@@ -241,7 +241,7 @@ async def test_a_grammar_shapes_the_answer_and_ends_it(replica):
     colour = {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
     options = {"additionalProperties": False, "x-guidance": {"whitespace_flexible": False}}
     schema = {"type": "object", **colour, **options}
-    sampling = Sampling(1.0, seed=3, grammar=f"start: %json {json.dumps(schema)}")
+    sampling = Sampling(1.0, seed=3, grammar=f"prefill: %json {json.dumps(schema)}")
     eos = tokenizer().eos_token_id
     tokens, _ = await answer(replica.engine, [5, 6], 40, sampling=sampling, stop_tokens={eos})
     assert tokens[-1] == eos
@@ -273,9 +273,9 @@ async def test_a_seed_repeats_a_draw_and_the_filters_narrow_it(replica):
 
 async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(replica, monkeypatch):
     async def missed(prediction=Prediction(), **fields):  # noqa: B008
-        _, start = await generate(replica.engine, [5] * 70, 1, **fields)
+        _, prefill = await generate(replica.engine, [5] * 70, 1, **fields)
         await replica.idle()
-        return attribute(70, start.cached_tokens, start.lookup, prediction, 16)
+        return attribute(70, prefill.cached_tokens, prefill.lookup, prediction, 16)
 
     monkeypatch.setattr(replica.state, "rates", RateMeter())
     assert await missed(Prediction(1, 2, 3), salt="a") == {
@@ -303,7 +303,7 @@ async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(repl
         Sampling(1.0, seed=5, repetition_penalty=1.2),
         Sampling(1.0, seed=5, frequency_penalty=1.0),
         Sampling(logit_bias={2: 100}, min_tokens=7),
-        Sampling(1.0, seed=5, grammar="start: /([a-z]{2} ){5}[0-9]/"),
+        Sampling(1.0, seed=5, grammar="prefill: /([a-z]{2} ){5}[0-9]/"),
     ],
     ids=["greedy", "seeded", "penalised", "min_tokens", "grammar"],
 )

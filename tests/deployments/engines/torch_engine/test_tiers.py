@@ -41,8 +41,8 @@ async def test_text_after_any_restore_equals_the_cold_text(engines, model_dir, t
 
     async def rerun(replica, **fields):
         await replica.engine.clear()
-        tokens, start = await generate(replica.engine, prompt, 12, **fields)
-        return tokens == expected[:12], start.found
+        tokens, prefill = await generate(replica.engine, prompt, 12, **fields)
+        return tokens == expected[:12], prefill.found
 
     assert await rerun(second) == (True, {"device": 0, "disk": 32})
     assert await rerun(first) == (True, {"device": 0, "ram": 32})
@@ -81,7 +81,7 @@ async def test_a_folder_serves_only_the_model_that_filled_it(
 
 
 @pytest.fixture
-def silent_peer(engines, tiny):
+async def silent_peer(engines, tiny):
     """An engine whose pulls hang until `answered` is set."""
     replica = engines.replica(settings(), tiny)
     asked, answered = threading.Event(), threading.Event()
@@ -109,5 +109,5 @@ async def test_a_request_that_waits_for_a_load_holds_up_nobody(silent_peer, monk
 async def test_a_load_that_never_ends_is_given_up_for_computing(silent_peer, monkeypatch):
     monkeypatch.setattr("cache.chunks._MIN_PATIENCE", 0.05)
     engine, _, _ = silent_peer
-    tokens, start = await generate(engine, PROMPT, 4, peer=Peer("silent", 2))
-    assert (tokens, start.cached_tokens) == ((await generate(engine, PROMPT, 4))[0], 0)
+    tokens, prefill = await generate(engine, PROMPT, 4, peer=Peer("silent", 2))
+    assert (tokens, prefill.cached_tokens) == ((await generate(engine, PROMPT, 4))[0], 0)

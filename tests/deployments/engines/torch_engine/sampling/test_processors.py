@@ -43,7 +43,7 @@ def start(engines, tiny):
 
 
 @pytest.mark.parametrize("batching", ["continuous", "static"])
-async def test_a_processor_sees_each_token_once_through_chunks_and_preemption(start, batching):
+async def test_a_processor_sees_each_token_once_through_spans_and_preemption(start, batching):
     engine = start(logits_processors=f"{__name__}:Counting", batching=batching)
     prompts = [[3] * 20, [4] * 9, [5], [6] * 30]
     answers = await asyncio.gather(*(answer(engine, p, 45 - len(p)) for p in prompts))
@@ -73,11 +73,13 @@ def test_a_processor_that_cannot_be_imported_stops_the_start(tiny):
         check_engine(Settings(logits_processors="nowhere:thing"), tiny)
 
 
-async def test_prompt_log_probabilities_survive_chunks_and_preemption(start, tiny):
+async def test_prompt_log_probabilities_survive_spans_and_preemption(start, tiny):
     engine, prompt = start(max_batch_tokens=3), list(range(3, 80))
-    crowd = asyncio.create_task(answer(engine, [5] * 4, 60))
-    await asyncio.sleep(0)
-    _, scored = await generate(engine, prompt, 1, logprobs=0, prompt_logprobs=True)
+    with engine._changed:  # Both are queued before the first step.
+        crowd = asyncio.create_task(answer(engine, [5] * 4, 60))
+        scoring = asyncio.create_task(generate(engine, prompt, 1, logprobs=0, prompt_logprobs=True))
+        await asyncio.sleep(0)
+    _, scored = await scoring
     await crowd
     truth = load_reference(tiny)(torch.tensor([prompt])).logits[0].detach().log_softmax(dim=1)
     expected = truth[range(76), prompt[1:]].tolist()
