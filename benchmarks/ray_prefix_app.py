@@ -15,6 +15,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.api.served_model import ServedModel
 from deployments.app import resolve
@@ -57,7 +58,7 @@ class RayRoutedIngress:
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        api = create_app(self, self._model, IngressMetrics())
+        api = create_app(Services(self, self._model, IngressMetrics()))
         api.get("/health")(lambda: "ok")
         return api
 

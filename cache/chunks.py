@@ -22,6 +22,7 @@ class Chunk:
     start: int  # the number of blocks before it
     hashes: Sequence[BlockHash]
     parent: BlockHash | None  # the key of the chunk before it
+    num_tokens: int  # Anything but `chunk_size` is a fault, which the store refuses and counts.
 
     @property
     def key(self) -> BlockHash:
@@ -69,9 +70,13 @@ class ChunkPlanner:
         return bool(unsaved_ranges(num_saved, num_computed, self.chunk_size))
 
     def saves(self, hashes: Sequence[BlockHash], num_saved: int, num_computed: int) -> list[Chunk]:
-        size = self.block_size
-        ranges = unsaved_ranges(num_saved, min(num_computed, len(hashes) * size), self.chunk_size)
-        return [_chunk(hashes, tokens.start // size, tokens.stop // size) for tokens in ranges]
+        num_hashed = (len(hashes) + 1) * self.block_size - 1  # A last, partial block has no hash.
+        ranges = unsaved_ranges(num_saved, min(num_computed, num_hashed), self.chunk_size)
+        return [self._chunk(hashes, tokens) for tokens in ranges]
+
+    def _chunk(self, hashes: Sequence[BlockHash], tokens: range) -> Chunk:
+        start, stop = tokens.start // self.block_size, tokens.stop // self.block_size
+        return Chunk(start, hashes[start:stop], hashes[start - 1] if start else None, len(tokens))
 
     def restore(
         self,
@@ -84,11 +89,11 @@ class ChunkPlanner:
         """Plan to fetch as many of the `wanted` blocks as come quicker by copy than by compute."""
         found: list[tuple[Chunk, Source]] = []
         gain, best_gain, best_count = 0.0, 0.0, 0
-        first = wanted.start // self.width * self.width
+        first, size = wanted.start // self.width * self.width, self.block_size
         for start in range(first, wanted.stop if wanted else 0, self.width):
             if start + self.width > len(hashes):
                 break
-            chunk = _chunk(hashes, start, start + self.width)
+            chunk = self._chunk(hashes, range(start * size, start * size + self.chunk_size))
             source: Source | None = locate(chunk.key)
             if source is None and peer and chunk.stop <= peer.num_blocks:
                 source = "peer"
@@ -96,9 +101,7 @@ class ChunkPlanner:
                 break
             found.append((chunk, source))
             num_useful = min(chunk.stop, wanted.stop) - max(chunk.start, wanted.start)
-            gain += num_useful * self.block_size * rates.compute - self.chunk_size * rates.of(
-                source
-            )
+            gain += num_useful * size * rates.compute - self.chunk_size * rates.of(source)
             if gain > best_gain:
                 best_gain, best_count = gain, len(found)
         del found[best_count:]
@@ -108,7 +111,3 @@ class ChunkPlanner:
 
 
 _MIN_PATIENCE = 2.0
-
-
-def _chunk(hashes: Sequence[BlockHash], start: int, stop: int) -> Chunk:
-    return Chunk(start, hashes[start:stop], hashes[start - 1] if start else None)

@@ -31,6 +31,9 @@ class Rates:
         seconds: float = getattr(self, source)
         return seconds
 
+    def beats_computing(self, source: Source) -> bool:
+        return self.of(source) < self.compute
+
 
 @dataclass(slots=True)
 class _Average:

@@ -5,10 +5,12 @@ groups:
     rules:
       - alert: WarmslotSingleTokenSaves
         # Not a rate, which would miss saves made before the first scrape.
-        expr: max by (job, replica, tier) (warmslot_kv_single_token_saves_total) > 0
+        expr: |
+          max by (job, replica, tier) (warmslot_kv_single_token_saves_total) > 0
+            or max by (job, replica, tier) (warmslot_kv_short_saves_total) > 0
         labels: { severity: warning }
         annotations:
-          summary: A replica wrote a single token's KV to a tier.
+          summary: A replica saved a single token's KV, or less than a chunk.
           description: If chunk_size is 1, raise it. Otherwise report a bug. A restart clears this.
 
       - alert: WarmslotEvictionThrash

@@ -18,6 +18,21 @@ tests:
         eval_time: 7m
         exp_samples: [{ value: 1 }]
 
+  - name: A short save fires, though it held more than one token
+    interval: 1m
+    input_series:
+      - series: warmslot_kv_single_token_saves_total{job="warmslot", replica="a", tier="ram"}
+        values: 0x10
+      - series: warmslot_kv_short_saves_total{job="warmslot", replica="a", tier="ram"}
+        values: 0x5 1x5
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="WarmslotSingleTokenSaves", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: []
+      - expr: count(ALERTS{alertname="WarmslotSingleTokenSaves", alertstate="firing"})
+        eval_time: 7m
+        exp_samples: [{ value: 1 }]
+
   - name: Evicted misses are quiet at 15% seen twice, and fire at 30%
     interval: 1m
     input_series:

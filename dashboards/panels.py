@@ -70,6 +70,19 @@ _OVERVIEW: list[Number | Graph] = [
         _by_tier("kv_single_token_saves_total").now(),
         red_from=1,
     ),
+    Number(
+        "Short saves",
+        "none",
+        "Writes of less than a chunk since the replicas started. Above 0, saving is broken.",
+        _by_tier("kv_short_saves_total").now(),
+        red_from=1,
+    ),
+    Number(
+        "Refused requests",
+        "none",
+        "Requests in the time range that were refused. The request log has each one's reason.",
+        Metric("refused_requests_total", ("reason",), "ingress").increase(),
+    ),
     Graph(
         "Hit rate by source",
         "percentunit",

@@ -91,6 +91,7 @@ def bind(settings: Settings) -> Application:
         Replica,
         **_scaling(settings),
         health_check_period_s=2,
+        health_check_timeout_s=8,  # Serve gives a replica up after three in a row.
         graceful_shutdown_timeout_s=settings.drain_timeout_s + HANDOVER_SECONDS,
         request_router_config={"request_router_class": "router.request_router.PinnedRouter"},
         ray_actor_options={

@@ -75,6 +75,7 @@ class Settings(BaseModel):
     cache_ram_similarity: Share = 0.5
     routing: Literal["warmslot", "round-robin"] = "warmslot"
     max_queued: Count = 512
+    request_memory: Annotated[ByteSize, Field(ge=2**20)] | None = None
     request_timeout_s: Seconds = 3600
     send_timeout_s: Seconds = 60
     stall_timeout_s: Seconds = 300
@@ -85,6 +86,7 @@ class Settings(BaseModel):
     scale_down_delay_s: Seconds = 300
     ingresses: Count = 1
     log_requests: bool = True
+    request_log: Name | None = None
     record_trace: Name | None = None
     # Not a setting: it is in no dump, and goes only where copies of these settings go.
     _trace_key: bytes = b""

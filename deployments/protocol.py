@@ -1,7 +1,9 @@
 """What passes between the ingress and a replica: token ids, never text."""
 
-from collections.abc import AsyncGenerator, Sequence
+from array import array
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, Protocol
 
 from cache.chunks import Peer
@@ -23,6 +25,10 @@ class UnavailableError(EngineError):
 
 class GoneError(UnavailableError):
     """The replica had left before the request came."""
+
+
+class SilentError(UnavailableError):
+    """The replica did not answer in time. It may be frozen, or only busy."""
 
 
 class OverloadedError(EngineError):
@@ -66,11 +72,17 @@ class Request:
     output: Sequence[int] = ()  # sent before a replica failed; the answer goes on after them
     follows: str | None = None  # the replica that has just run this prompt for another choice
     peer: Peer | None = None  # where to pull what the replica lacks
+    was_admitted: bool = False  # by a replica that has since failed
 
     @property
     def is_new(self) -> bool:
-        """Say whether its prompt is still to be admitted and counted."""
+        """Say whether its prompt is still to be counted."""
         return not (self.follows or self.output)
+
+    @property
+    def needs_room(self) -> bool:
+        """Say whether a full queue refuses it. What the server has once accepted waits instead."""
+        return self.is_new and not self.was_admitted
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,13 +93,34 @@ class Logprob:
     top: list[tuple[int, float]]  # the likeliest tokens, best first
 
 
+class PackedLogprobs:
+    """Rows of one width in flat arrays. As objects, they would take ten times the space."""
+
+    def __init__(self, rows: Iterable[Logprob] = ()) -> None:
+        self._own, self._top, self._tokens = array("d"), array("d"), array("I")
+        self.extend(rows)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def __iter__(self) -> Iterator[Logprob]:
+        width, top = len(self._top) // max(1, len(self)), zip(self._tokens, self._top, strict=True)
+        return (Logprob(value, list(islice(top, width))) for value in self._own)
+
+    def extend(self, rows: Iterable[Logprob]) -> None:
+        for row in rows:
+            self._own.append(row.value)
+            self._tokens.extend([token for token, _ in row.top])
+            self._top.extend([value for _, value in row.top])
+
+
 @dataclass(frozen=True, slots=True)
 class PrefillReport:
     """An engine's report on a prompt that it has computed. It never leaves the replica."""
 
     found: dict[Source, int]  # prompt tokens that needed no computing, by where they came from
     lookup: Lookup = field(default_factory=Lookup)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the second token on
+    prompt_logprobs: PackedLogprobs | None = None  # from the second token on
 
     @property
     def cached_tokens(self) -> int:
@@ -103,7 +136,7 @@ class Start:
     slot: int | None = None
     reason: Reason = "none"  # why it got that slot
     missed: dict[Cause, int] = field(default_factory=dict)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: PackedLogprobs | None = None
 
     @property
     def cached_tokens(self) -> int:

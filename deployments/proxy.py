@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api.body import MAX_BODY_BYTES
 from deployments.api.deadlines import SEND_TIMEOUT_SECONDS
+from deployments.api.slow_clients import note_connection, send_while_read
 
 VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 
@@ -24,12 +25,14 @@ class Bounded:
         self._app, self._send_timeout_s = app, send_timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = _Client(receive, send, self._send_timeout_s)
+        note_connection(scope, receive)
+        client = _Client(scope, receive, send, self._send_timeout_s)
         await self._app(scope, client.receive, client.send)
 
 
 class _Client:
-    def __init__(self, receive: Receive, send: Send, send_timeout_s: float) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, send_timeout_s: float) -> None:
+        self._scope = scope
         self._receive, self._send, self._send_timeout_s = receive, send, send_timeout_s
         self._num_bytes = 0
         self._dropped: asyncio.Future[Message] = asyncio.Future()
@@ -50,7 +53,6 @@ class _Client:
         if self._dropped.done():
             return
         try:
-            async with asyncio.timeout(self._send_timeout_s):
-                await self._send(message)
+            await send_while_read(self._scope, self._send, message, self._send_timeout_s)
         except TimeoutError:  # Told that the client has left, the proxy cancels the request.
             self._dropped.set_result({"type": "http.disconnect"})

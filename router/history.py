@@ -7,6 +7,10 @@ from itertools import groupby
 from cache.hashing import BlockHash, count_held
 from router.leasing import Access
 
+# In blocks, of which each takes about 100 bytes.
+MIN_HORIZON, _MAX_HORIZON = 250_000, 1_000_000
+_TURNOVERS = 2  # how many times the replicas' capacity is remembered
+
 
 @dataclass(frozen=True, slots=True)
 class Fork:
@@ -36,12 +40,16 @@ class _Generation:
 
 
 class History:
-    """Remembers between `horizon` and twice as many blocks, in two generations."""
+    """Remembers between `_horizon` and twice as many blocks, in two generations."""
 
-    def __init__(self, horizon: int = 250_000) -> None:
-        self._horizon = horizon
+    def __init__(self) -> None:
+        self._horizon = MIN_HORIZON
         self._new, self._old = _Generation(), _Generation()
         self._forks: dict[BlockHash, Fork] = {}
+
+    def fit(self, capacity: int) -> None:
+        """`capacity` is the blocks that the replicas hold in all."""
+        self._horizon = min(max(MIN_HORIZON, _TURNOVERS * capacity), _MAX_HORIZON)
 
     def look_up(self, prompt: Sequence[BlockHash]) -> Ancestry:
         num_seen = count_held(prompt, self._old.blocks, count_held(prompt, self._new.blocks))

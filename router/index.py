@@ -8,8 +8,8 @@ from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Stored, T
 from cache.hashing import BlockHash, count_held
 from cache.rates import Rates
 from cache.slots import Slot
+from router.evictions import Evictions
 from router.messages import Load, Update
-from router.misses import Evictions
 
 
 @dataclass(slots=True)
@@ -21,6 +21,12 @@ class Match:
     with_ram: int  # and with the chunks that follow in its RAM
     with_disk: int  # and then on its disk
     held: int  # confirmed, in any tier
+
+    def count_usable(self, rates: Rates) -> int:
+        """Count those that need no computing. A tier that is slower than that does not count."""
+        if self.with_disk > self.with_ram and rates.beats_computing("disk"):
+            return self.with_disk
+        return self.with_ram if rates.beats_computing("ram") else self.expected
 
 
 class ReplicaIndex:

@@ -4,23 +4,26 @@ Ray copies the request router's module, so what the two share has to live in ano
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Actors = Mapping[str, Any]  # the handle of each replica's Ray actor, by the replica's id
 
 _lock = threading.Lock()
-_listeners: list[Callable[[frozenset[str]], object]] = []
-_members: set[str] = set()
+_listeners: list[Callable[[Actors], object]] = []
+_members: dict[str, Any] = {}
 
 
-def announce(replica_ids: frozenset[str]) -> None:
+def announce(actors: Actors) -> None:
     with _lock:
         _members.clear()
-        _members.update(replica_ids)
+        _members.update(actors)
         for listener in _listeners:
-            listener(replica_ids)
+            listener(actors)
 
 
-def follow(listener: Callable[[frozenset[str]], object]) -> None:
+def follow(listener: Callable[[Actors], object]) -> None:
     """Call `listener` with the replicas now, and whenever they change."""
     with _lock:
         _listeners.append(listener)
-        listener(frozenset(_members))
+        listener(dict(_members))

@@ -1,10 +1,7 @@
 """Why a token had to be computed."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-from cache.hashing import BlockHash, count_held
 
 Cause = Literal["partial", "load_failed", "bypassed", "stale", "misrouted", "evicted", "new"]
 
@@ -45,28 +42,3 @@ def attribute(
         if (end := min(num_blocks, reusable) * block_size) > position:
             missed[cause], position = end - position, end
     return missed
-
-
-class Evictions:
-    """Remembers the last `horizon` to twice as many evicted blocks, in two generations."""
-
-    def __init__(self, horizon: int = 250_000) -> None:
-        self._horizon = horizon
-        self._new: set[BlockHash] = set()
-        self._old: set[BlockHash] = set()
-
-    def __contains__(self, block: object) -> bool:
-        return block in self._new or block in self._old
-
-    def add(self, blocks: Iterable[BlockHash]) -> None:
-        self._new.update(blocks)
-        if len(self._new) > self._horizon:
-            self._new, self._old = set(), self._new
-
-    def clear(self) -> None:
-        self._new, self._old = set(), set()
-
-    def reach(self, prompt: Sequence[BlockHash], num_held: int, width: int) -> int:
-        """Extend the blocks that are held somewhere by those that were. Tiers name only chunks."""
-        num_chunks = count_held(prompt[width - 1 :: width], self, num_held // width)
-        return count_held(prompt, self, max(num_held, num_chunks * width))

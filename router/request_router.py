@@ -30,4 +30,5 @@ class PinnedRouter(RequestRouter):
         self._announce()
 
     def _announce(self) -> None:
-        membership.announce(frozenset(replica.unique_id for replica in self.curr_replicas))
+        replicas = self.curr_replicas.items()
+        membership.announce({name.unique_id: replica._actor_handle for name, replica in replicas})

@@ -1,13 +1,15 @@
 """Picks a replica and a slot from its own index, without calling anyone."""
 
 from dataclasses import dataclass
+from zlib import crc32
 
 from cache.chunks import ChunkPlanner, Peer
+from router.evictions import Evictions
 from router.history import Ancestry, History
 from router.index import Match, ReplicaIndex
 from router.leasing import Access, LeaseLearner, kind_of
 from router.messages import Proposal
-from router.misses import Evictions, Prediction
+from router.misses import Prediction
 from router.policy import Policy, Prompt, Situation
 from router.slot_choice import SlotChoice, SlotChooser
 
@@ -72,10 +74,10 @@ class Router:
         """Choose among the replicas, of which one must not be avoided. Changes nothing."""
         ancestry, size = self._history.look_up(prompt.hashes), self._planner.block_size
         keys, width = self._planner.keys(prompt.hashes), self._planner.width
-        matches = [(r, r.match(prompt.hashes, keys, width)) for r in self.replicas.values()]
-        num_pullable, holder = 0, ""
-        if self._pulls:  # A replica that is full can still send.
-            num_pullable, holder = max((r.count_pullable(m, keys, width), r.id) for r, m in matches)
+        everywhere = [(r, r.match(prompt.hashes, keys, width)) for r in self.replicas.values()]
+        # A replica that is full can still send.
+        pullable = {r.id: r.count_pullable(m, keys, width) for r, m in everywhere if self._pulls}
+        num_pullable, matches = max(pullable.values(), default=0), everywhere
         if prompt.avoid or prompt.follows:
             matches = [pair for pair in matches if pair[0].id not in prompt.avoid]
             matches = [pair for pair in matches if pair[0].id == prompt.follows] or matches
@@ -84,10 +86,14 @@ class Router:
         # Among equals, take the longest match, and then fill the emptiest cache.
         chosen = min(candidates, key=lambda c: (c.cost, -c.match.expected, len(c.replica.device)))
 
-        peer = Peer(holder, num_pullable) if num_pullable > chosen.match.with_disk else None
-        num_found = peer.num_blocks if peer else chosen.match.with_disk
+        rates, match, peer = chosen.replica.rates, chosen.match, None
+        if num_pullable > match.with_disk and rates.beats_computing("peer"):
+            holders = sorted(name for name, count in pullable.items() if count == num_pullable)
+            # By the request's id, so that all who hold a popular prefix share its pulls.
+            peer = Peer(holders[crc32(prompt.request_id.encode()) % len(holders)], num_pullable)
+        num_found = peer.num_blocks if peer else match.count_usable(rates)
         slots, replica_now = chosen.replica.slots, now + chosen.replica.clock_offset
-        elsewhere = max((c.match.held for c in candidates if c is not chosen), default=0)
+        elsewhere = max((m.held for r, m in everywhere if r is not chosen.replica), default=0)
         ever = self._evictions.reach(prompt.hashes, max(chosen.match.held, elsewhere), width)
         access = _new_access(prompt, ancestry, size, now)
         return Decision(
@@ -106,7 +112,10 @@ class Router:
     def commit(self, decision: Decision, now: float) -> None:
         """Count the request as placed, so that others with its prefix find it at once."""
         prompt, replica, match = decision.prompt, decision.chosen.replica, decision.chosen.match
-        if not prompt.follows:
+        if decision.access.is_interrupted:
+            decision.access.is_interrupted = False  # Its first attempt is in the history.
+        elif not prompt.follows:
+            self._fit_horizons()
             self._history.record(prompt.hashes, decision.ancestry, decision.access, now)
         num_uncached = prompt.num_tokens - decision.predicted_tokens
         replica.promise(prompt.request_id, prompt.hashes[match.confirmed :], num_uncached)
@@ -114,6 +123,11 @@ class Router:
 
     def prefilled(self, decision: Decision) -> None:
         self._policy.prefilled(decision.prompt, decision.chosen.replica.id)
+
+    def interrupted(self, decision: Decision) -> None:
+        """End an attempt that was refused or failed. If the prompt comes again, it is one turn."""
+        self._policy.ended(decision.prompt, decision.chosen.replica.id)
+        decision.access.is_interrupted = True
 
     def ended(self, decision: Decision, num_output: int, now: float) -> None:
         self._policy.ended(decision.prompt, decision.chosen.replica.id)
@@ -125,9 +139,18 @@ class Router:
         self._history = History()
         self._evictions.clear()
 
+    def _fit_horizons(self) -> None:
+        """A larger fleet keeps a prompt for longer, so the router has to remember it for longer."""
+        capacity = sum(replica.capacity for replica in self.replicas.values())
+        self._history.fit(capacity)
+        self._evictions.fit(capacity)
+
 
 def _new_access(prompt: Prompt, ancestry: Ancestry, block_size: int, now: float) -> Access:
     turns, pause, last = 1, -1.0, ancestry.last_access
+    is_same_prompt = last and ancestry.num_seen == len(prompt.hashes) == last.num_blocks
+    if last and is_same_prompt and last.is_interrupted and not prompt.follows:
+        return last
     # A request is a return only if it reuses most of an earlier prompt, beyond a system prompt.
     if last and 2 * ancestry.num_seen > last.num_blocks and _is_own(ancestry):
         turns, pause = last.turns + 1, now - (now if last.ended is None else last.ended)

@@ -1,5 +1,6 @@
 """The real replica bookkeeping around a toy model, whose answer depends on every KV entry."""
 
+import time
 from array import array
 from collections import defaultdict
 from dataclasses import replace
@@ -166,7 +167,9 @@ class ToyReplica:
             for depth in wanted:
                 self.memory[restoring.blocks[depth]] = tokens[(depth - chunk.start) * size :][:size]
 
-        copies = restore_chunks(self.store, restoring.plan, copy_in, lambda: restoring.is_wanted)
+        plan = restoring.plan
+        deadline = time.monotonic() + plan.patience
+        copies = restore_chunks(self.store, plan, deadline, copy_in, lambda: restoring.is_wanted)
         self.scheduler.end_restore(restoring, copies, self.now)
 
     def _move(self, sources, targets):

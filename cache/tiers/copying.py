@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Protocol
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 from cache.chunks import Chunk, Restore
 from cache.events import Source
@@ -11,6 +12,8 @@ from cache.tiers.frames import Arena
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+_QUICKEST_FIRST: tuple[Source, ...] = ("ram", "disk", "peer")
 Copied = tuple[Source, int, float]  # where a chunk came from, the blocks used, the seconds taken
 
 
@@ -52,9 +55,26 @@ def save_chunk(
     store.end_save(frame, chunk, num_bytes, until)
 
 
+class Loaders:
+    """Threads that carry out restores. Each source has its own, so a stuck one delays no other."""
+
+    def __init__(self) -> None:
+        self._pools = {name: ThreadPoolExecutor(4, f"{name}-load") for name in _QUICKEST_FIRST}
+
+    def submit(self, restore: Restore, work: Callable[[float], T]) -> Future[T]:
+        """`work` gets the restore's deadline, against which its wait for a thread counts."""
+        slowest = max((source for _, source in restore.chunks), key=_QUICKEST_FIRST.index)
+        return self._pools[slowest].submit(work, time.monotonic() + restore.patience)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
 def restore_chunks(
     store: FrameSource,
     restore: Restore,
+    deadline: float,
     copy_in: Callable[[memoryview, Chunk, range], None],
     is_wanted: Callable[[], bool] = lambda: True,
 ) -> list[Copied]:
@@ -62,7 +82,6 @@ def restore_chunks(
 
     `copy_in` gets a frame, its chunk, and which blocks of the request to fill from it.
     """
-    deadline = time.monotonic() + restore.patience
     copies: list[Copied] = []
     for chunk, expected in restore.chunks:
         if not is_wanted():

@@ -39,9 +39,8 @@ class FramePool:
         self._num_frames = num_frames
         self._freed: list[int] = []
 
-    def allocate(self, reserve: int = 0) -> int | None:
-        """Return a frame, unless that would leave fewer than `reserve`."""
-        if len(self.references) + reserve >= self._num_frames:
+    def allocate(self) -> int | None:
+        if len(self.references) >= self._num_frames:
             return None
         frame = self._freed.pop() if self._freed else len(self.references)
         self.references[frame] = 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from cache.chunks import Chunk
 from cache.events import Source, Tier
 from cache.hashing import BlockHash
 
@@ -33,8 +34,8 @@ class Tiers(Protocol):
         """Return the quickest tier that holds a chunk."""
         ...
 
-    def wants(self, key: BlockHash) -> bool:
-        """Say whether some tier lacks a chunk."""
+    def wants(self, chunk: Chunk) -> bool:
+        """Say whether a chunk should be offered, because some tier lacks it."""
         ...
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
@@ -48,7 +49,7 @@ class NoTiers:
     def locate(self, key: BlockHash) -> Tier | None:
         return None
 
-    def wants(self, key: BlockHash) -> bool:
+    def wants(self, chunk: Chunk) -> bool:
         return False
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
@@ -57,6 +58,8 @@ class NoTiers:
 
 class TierObserver(Protocol):
     def saved(self, tier: Tier, key: BlockHash, num_tokens: int) -> None: ...
+
+    def short_save(self, tier: Tier, num_tokens: int) -> None: ...
 
     def loaded(self, tier: Tier, key: BlockHash) -> None: ...
 

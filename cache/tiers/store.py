@@ -4,6 +4,7 @@ An engine copies between its device and a frame, and the store does everything e
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,9 +25,11 @@ logger = logging.getLogger(__name__)
 
 Pull = Callable[[str, Chunk, float], bytes | None]  # from a peer, within so many seconds
 
-# Frames beyond the RAM tier's own, for chunks on their way. They bound the write queue.
-_WRITE_FRAMES = 16
-_LOAD_FRAMES = 8
+# Frames beyond the RAM tier's own, for chunks on their way. Each use has its own, so that a stalled
+# disk or a stuck peer cannot take those that the other tiers need.
+_WRITE_FRAMES = 16  # waiting to be written to the disk
+_READ_FRAMES = 4  # being filled, from the disk and again from peers
+_COPY_FRAMES = 8  # being copied from the device, or to it from a RAM tier that has evicted them
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class TierLimits:
     ram_bytes: int = 0
     disk_bytes: int = 0
     disk_dir: Path = Path()
+
+
+class _Readers:
+    """The threads that fill frames from one source. A read that is late keeps its thread."""
+
+    def __init__(self, source: str) -> None:
+        self.pool = ThreadPoolExecutor(_READ_FRAMES, f"{source}-read")
+        self.idle = threading.Semaphore(_READ_FRAMES)
 
 
 def pull_nothing(peer: str, chunk: Chunk, seconds: float) -> None:
@@ -58,13 +69,13 @@ class ChunkStore:
         self.disk = None
         if limits.disk_bytes:
             self.disk = DiskTier(limits.disk_dir, limits.disk_bytes, spec, lock, log, observer)
-        num_frames = self.ram.capacity + _WRITE_FRAMES + _LOAD_FRAMES
+        num_frames = self.ram.capacity + _WRITE_FRAMES + 2 * _READ_FRAMES + _COPY_FRAMES
         self.arena = Arena.create(num_frames, spec.num_bytes)
         self.frames = FramePool(num_frames)
         self._lock, self._leases, self._observer = lock, leases, observer
         self._ram_frames: dict[BlockHash, int] = {}
         self._saving: set[int] = set()
-        self._readers = ThreadPoolExecutor(_LOAD_FRAMES, "chunk-read")
+        self._readers = {source: _Readers(source) for source in ("disk", "peer")}
 
     @property
     def capacity(self) -> int:
@@ -77,8 +88,10 @@ class ChunkStore:
             return "ram"
         return "disk" if self.disk and key in self.disk.keys else None
 
-    def wants(self, key: BlockHash) -> bool:
-        return (self.ram.capacity > 0 and key not in self.ram) or self._disk_lacks(key)
+    def wants(self, chunk: Chunk) -> bool:
+        if chunk.num_tokens < self.spec.chunk_size:
+            return True  # so that `begin_save` gets to count it
+        return (self.ram.capacity > 0 and chunk.key not in self.ram) or self._disk_lacks(chunk.key)
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
         with self._lock:
@@ -88,32 +101,33 @@ class ChunkStore:
 
     def begin_save(self, chunk: Chunk) -> int | None:
         """Return a frame to copy a chunk into, or None if it is not wanted or there is no room."""
+        if chunk.num_tokens < self.spec.chunk_size:
+            self._count_short(chunk.num_tokens)
+            return None
         with self._lock:
-            takers: dict[Tier, bool] = {
-                "ram": self.ram.takes(chunk),
-                "disk": self._disk_lacks(chunk.key),
-            }
-            if not any(takers.values()):
-                return None
-            frame = self.frames.allocate(reserve=_LOAD_FRAMES)
+            to_ram, to_disk = self.ram.takes(chunk), self._disk_lacks(chunk.key)
+            frame = None
+            if to_ram or (to_disk and not self._disk_is_behind()):
+                frame = self.frames.allocate()
             if frame is not None:
                 self._saving.add(frame)
                 return frame
-        for tier in filter(takers.__getitem__, takers):
-            self._observer.dropped(tier)
+        if to_ram:
+            self._observer.dropped("ram")
+        if to_disk:
+            self._observer.dropped("disk")
         return None
 
     def end_save(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None:
         """Enter the bytes that were copied into a frame, and give the frame up."""
         with self._lock:
-            if num_bytes and frame in self._saving:  # Else it failed, or the cache was cleared.
+            if 0 < num_bytes < self.spec.num_bytes:
+                self._count_short(num_bytes // self.spec.bytes_per_token)
+            elif num_bytes and frame in self._saving:  # Else it failed, or the cache was cleared.
                 if self.ram.takes(chunk):
-                    self._keep_in_ram(frame, chunk, num_bytes, until)
+                    self._keep_in_ram(frame, chunk, until)
                 if self.disk and self.disk.lacks(chunk.key):
-                    self.frames.acquire(frame)
-                    payload = self.arena.frame(frame)[:num_bytes]
-                    written = self.disk.write(chunk, payload, self._leased(chunk.key, until))
-                    written.add_done_callback(lambda _: self.release(frame))
+                    self._write_to_disk(self.disk, frame, chunk, until)
             self.release(frame)
 
     def begin_load(
@@ -146,10 +160,10 @@ class ChunkStore:
                 return frame, "ram"
             on_disk = self.locate(chunk.key) == "disk"
         if self.disk and on_disk:
-            frame = self._fill(partial(self.disk.read, chunk), seconds)
+            frame = self._fill("disk", partial(self.disk.read, chunk), deadline)
             return None if frame is None else (frame, "disk")
         if peer is not None:
-            frame = self._fill(partial(self._pull_into, peer, chunk, deadline), seconds)
+            frame = self._fill("peer", partial(self._pull_into, peer, chunk, deadline), deadline)
             return None if frame is None else (frame, "peer")
         return None
 
@@ -168,34 +182,58 @@ class ChunkStore:
         return self.disk.clear().result() if self.disk else True
 
     def close(self) -> None:
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        for readers in self._readers.values():
+            readers.pool.shutdown(wait=False, cancel_futures=True)
         if self.disk:
             self.disk.close()
 
     def _disk_lacks(self, key: BlockHash) -> bool:
         return self.disk is not None and self.disk.lacks(key)
 
+    def _disk_is_behind(self) -> bool:
+        return self.disk is not None and len(self.disk.writing) >= _WRITE_FRAMES
+
+    def _count_short(self, num_tokens: int) -> None:
+        """Such a save is never kept: a restore would take the rest of its frame for KV."""
+        if self.ram.capacity:
+            self._observer.short_save("ram", num_tokens)
+        if self.disk:
+            self._observer.short_save("disk", num_tokens)
+
+    def _write_to_disk(self, disk: DiskTier, frame: int, chunk: Chunk, until: float) -> None:
+        if self._disk_is_behind():
+            self._observer.dropped("disk")
+            return
+        self.frames.acquire(frame)
+        written = disk.write(chunk, self.arena.frame(frame), self._leased(chunk.key, until))
+        written.add_done_callback(lambda _: self.release(frame))
+
     def _leased(self, key: BlockHash, until: float) -> float:
         return max(until, self._leases.ends.get(key, until))
 
-    def _keep_in_ram(self, frame: int, chunk: Chunk, num_bytes: int, until: float) -> None:
+    def _keep_in_ram(self, frame: int, chunk: Chunk, until: float) -> None:
         self.frames.acquire(frame)
         self._ram_frames[chunk.key] = frame
         evicted = self.ram.add(chunk, until)
         if evicted is not None:
             self.frames.release(self._ram_frames.pop(evicted))
         if evicted != chunk.key:
-            self._observer.saved("ram", chunk.key, num_bytes // self.spec.bytes_per_token)
+            self._observer.saved("ram", chunk.key, self.spec.chunk_size)
 
-    def _fill(self, read: Callable[[memoryview], bool], seconds: float) -> int | None:
+    def _fill(self, source: str, read: Callable[[memoryview], bool], deadline: float) -> int | None:
         """Read into a new frame. A read that is late keeps its frame until it does end."""
-        with self._lock:
-            frame = self.frames.allocate() if seconds > 0 else None
-        if frame is None:
+        readers, seconds = self._readers[source], deadline - time.monotonic()
+        if seconds <= 0 or not readers.idle.acquire(timeout=seconds):
             return None
-        reading: Future[bool] = self._readers.submit(read, self.arena.frame(frame))
+        with self._lock:
+            frame = self.frames.allocate()
+        if frame is None:
+            readers.idle.release()
+            return None
+        reading: Future[bool] = readers.pool.submit(read, self.arena.frame(frame))
+        reading.add_done_callback(lambda _: readers.idle.release())
         try:
-            if reading.result(seconds):
+            if reading.result(deadline - time.monotonic()):
                 return frame
         except TimeoutError:
             pass

@@ -1,14 +1,22 @@
-"""Reads a request's body, up to a limit."""
+"""Reads a request's JSON body, up to a limit, and writes a reply's."""
+
+import asyncio
+import json
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope
 
+from deployments.api.admission import Hold
 from deployments.api.errors import ApiError
 
 MAX_BODY_BYTES = 32 * 2**20
 
+# ASCII only: some clients split lines at Unicode's other line breaks too.
+dump = json.JSONEncoder(separators=(",", ":")).encode
 
-async def read_json(scope: Scope, receive: Receive) -> bytes:
+
+async def read_json(scope: Scope, receive: Receive, hold: Hold, idle_seconds: float) -> bytes:
+    """Count the bytes against `hold` as they come, and give up on a client that sends none."""
     request = Request(scope, receive)
     # A web page can post any other type to a local server without the browser asking first.
     media_type = request.headers.get("content-type", "").partition(";")[0]
@@ -18,9 +26,15 @@ async def read_json(scope: Scope, receive: Receive) -> bytes:
     if (declared := request.headers.get("content-length", "")).isdecimal():
         _check_size(float(declared))  # `int` refuses thousands of digits.
     body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        _check_size(len(body))
+    try:
+        async with asyncio.timeout(idle_seconds) as timeout:
+            async for piece in request.stream():
+                _check_size(len(body) + len(piece))
+                hold.add(len(piece))
+                body += piece
+                timeout.reschedule(asyncio.get_running_loop().time() + idle_seconds)
+    except TimeoutError:
+        raise ApiError(f"No more of the body came for {idle_seconds:g} s.", status=408) from None
     return bytes(body)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from deployments.api.admission import BYTES_PER_TOKEN, charge, checkpoint
 from deployments.api.chat.conversation import Conversation
 from deployments.api.chat.planner import ChatPlan
 from deployments.api.errors import ApiError
@@ -21,7 +22,7 @@ from deployments.api.validation import check_unicode
 from deployments.protocol import Request, Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16
-# A prompt's log-probabilities are repeated for each choice at no cost to the client.
+# A prompt's log-probabilities are computed once, but the reply repeats them for each choice.
 MAX_ECHOED_LOGPROBS = 2**22
 # A temperature or top_p below this means greedy, and could overflow or vanish in float32.
 _NEARLY_ZERO = 1e-6
@@ -122,6 +123,7 @@ def _with_prompt(
         raise _too_long(model, problem, param)
     if body.min_tokens > limit:
         raise ApiError(f"The answer can have at most {limit} tokens.", "min_tokens")
+    checkpoint()
     hashes = model.hasher.hash(prompt, blank.salt)
     # An engine cannot run a prompt without making a token. With a limit of 0, it is dropped.
     return replace(blank, prompt=prompt, hashes=hashes, max_tokens=max(limit, 1))
@@ -140,6 +142,7 @@ def _check_prompt(tokens: list[int] | None, model: ServedModel, param: str) -> l
     if not tokens:
         raise ApiError("The prompt has no tokens.", param)
     check_tokens(tokens, model, param)
+    charge(BYTES_PER_TOKEN * len(tokens))
     return tokens
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import Tokenizer
 
 from cache.hashing import BlockHasher
+from deployments.api import windows
 from deployments.api.chat.planner import ChatPlanner
 from deployments.api.errors import ApiError
 from deployments.api.openai.schemas import SamplingDefaults
@@ -16,16 +17,15 @@ from deployments.startup.model_config import read_config
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Ordinary text has fewer characters a token, so a prompt that fits is tokenised only once.
-_GENEROUS_CHARS_PER_TOKEN = 8
-# Cutting a text splits a word, which can then take more tokens than it does whole.
-_TOKENS_ADDED_BY_A_CUT = 256
+# `/tokenize` tells clients whether a text fits, so it takes this many even beyond the context.
+MAX_TOKENS = 2**18
+_MAX_CHARS_PER_TOKEN = 8  # Prose has about four. A text that has more than this is refused unread.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ServedModel:
     name: str
-    max_context: int
+    max_context: int  # The ingress corrects it when it first hears from a replica.
     hasher: BlockHasher
     vocab_size: int
     stop_tokens: frozenset[int]
@@ -78,20 +78,15 @@ class ServedModel:
             message = f"{name[:200]!r} is not served here. The model is {self.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
+    @property
+    def max_tokenized(self) -> int:
+        return max(MAX_TOKENS, self.max_context)
+
     def encode(self, text: str, add_special_tokens: bool, room: int = 0) -> list[int] | None:
-        """Tokenise a text, or return None once its beginning overflows `room` or the context."""
-        limit = (room or self.max_context) + _TOKENS_ADDED_BY_A_CUT
-        length = limit * _GENEROUS_CHARS_PER_TOKEN
-        while True:
-            # Unlike `encode`, the batch call releases the GIL, so streams flow meanwhile.
-            [encoding] = self.tokenizer.encode_batch_fast(
-                [text[:length]], add_special_tokens=add_special_tokens
-            )
-            if length >= len(text):
-                return list(encoding.ids)
-            if len(encoding) > limit:
-                return None
-            length *= 2
+        """Tokenise a text, or return None if it is certainly longer than `room` or the context."""
+        if len(text) > _MAX_CHARS_PER_TOKEN * self.max_tokenized:
+            return None
+        return windows.encode(self.tokenizer, text, add_special_tokens, room or self.max_context)
 
 
 def _load_tokenizer(model_dir: Path) -> tuple["PreTrainedTokenizerBase", Tokenizer]:

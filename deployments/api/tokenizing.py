@@ -2,15 +2,12 @@
 
 from pydantic import Field
 
+from deployments.api.body import dump
 from deployments.api.chat.conversation import Conversation
 from deployments.api.errors import ApiError
-from deployments.api.openai.writers import dump
 from deployments.api.prompts import check_tokens, plan_chat
 from deployments.api.served_model import ServedModel
 from deployments.api.validation import Schema, Text, load_object
-
-# Clients tokenise a text to learn whether it fits, so it may be longer than the context.
-MAX_TOKENS = 2**18
 
 
 class TokenizeBody(Schema):
@@ -38,10 +35,11 @@ def tokenize(raw: bytes, model: ServedModel) -> str:
     body = TokenizeChatBody.parse(data) if is_chat else TokenizePromptBody.parse(data)
     model.check_name(body.model)
     text = plan_chat(body, model, None).text if isinstance(body, Conversation) else body.prompt
-    tokens = model.encode(text, body.add_special_tokens, _limit(model))
-    if tokens is None or len(tokens) > _limit(model):
+    tokens = model.encode(text, body.add_special_tokens, model.max_tokenized)
+    if tokens is None or len(tokens) > model.max_tokenized:
         param = "messages" if is_chat else "prompt"
-        raise ApiError(f"The text has more than {_limit(model)} tokens.", param)
+        limit = f"{model.max_tokenized} tokens, or more than 8 characters for each of those"
+        raise ApiError(f"The text has more than {limit}.", param)
     names = list(map(model.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
     counts = {"count": len(tokens), "max_model_len": model.max_context}
     return dump({**counts, "tokens": tokens, "token_strs": names})
@@ -50,13 +48,9 @@ def tokenize(raw: bytes, model: ServedModel) -> str:
 def detokenize(raw: bytes, model: ServedModel) -> str:
     body = DetokenizeBody.parse(load_object(raw))
     model.check_name(body.model)
-    if len(body.tokens) > _limit(model):
-        raise ApiError(f"There are more than {_limit(model)} tokens.", "tokens")
+    if len(body.tokens) > model.max_tokenized:
+        raise ApiError(f"There are more than {model.max_tokenized} tokens.", "tokens")
     check_tokens(body.tokens, model, "tokens")
     # Unlike `decode`, the batch call releases the GIL, so streams flow meanwhile.
     [text] = model.tokenizer.decode_batch([body.tokens], skip_special_tokens=False)
     return dump({"prompt": text})
-
-
-def _limit(model: ServedModel) -> int:
-    return max(MAX_TOKENS, model.max_context)

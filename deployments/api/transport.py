@@ -1,26 +1,32 @@
-"""One HTTP request to a generation route, from its first byte to its last."""
+"""One HTTP request that has a body, from its first byte to its last."""
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from deployments.api.admission import Ticket
 from deployments.api.body import read_json
-from deployments.api.deadlines import Deadlines
 from deployments.api.errors import ApiError, explain
-from deployments.api.jobs import Endpoint, JobRunner, Observer
+from deployments.api.jobs import Endpoint, Services
 from deployments.api.openai.writers import DONE, event
+from deployments.api.runner import JobRunner
 from deployments.api.served_model import ServedModel
-from deployments.protocol import Engine, OverloadedError
+from deployments.api.slow_clients import send_while_read
+
+T = TypeVar("T")
 
 CLIENT_LEFT = 499
+_WRITE_BYTES = 256 * 2**10
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -29,55 +35,42 @@ _STREAM_HEADERS = {
 }
 
 
-class GenerationResponse(Response):
-    """A response that does all the work as it is sent, and stops when the client leaves.
+class BoundedResponse(Response, ABC):
+    """Does all its work as it is sent: within the budget and the deadline, until the client leaves.
 
     Starlette's own responses notice a disconnect only once they stream, and leave the closing of
     their generator to the garbage collector.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        engine: Engine,
-        model: ServedModel,
-        observer: Observer,
-        deadlines: Deadlines,
-        is_full: Callable[[], bool],
-    ) -> None:
+    def __init__(self, services: Services) -> None:
         super().__init__()
-        self._endpoint = endpoint
-        self._engine = engine
-        self._model = model
-        self._observer = observer
-        self._deadlines = deadlines
-        self._is_full = is_full
+        self._services = services
+        self._ticket = Ticket(services.budget)
         self._id = uuid.uuid4().hex
-        self._arrival = perf_counter()
         self._reply_headers = {"x-request-id": self._id}
-        self._streaming = False
+        self._raw = b""
+        self._has_begun = self._is_stream = False
         self._outcome = CLIENT_LEFT  # until the last write begins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        self._scope, self._send, deadlines = scope, send, self._services.deadlines
         if "x-request-id" in Headers(scope=scope):  # Serve's proxy echoes it, or its own.
             del self._reply_headers["x-request-id"]
         try:
-            async with self._deadlines.limit():
-                raw = await read_json(scope, receive)
-                if self._is_full():  # Tokenising what will be refused takes CPU from the engines.
-                    raise OverloadedError("Every replica's queue is full.")
-                await self._answer_while_connected(raw, receive)
+            with self._ticket:
+                async with deadlines.limit():
+                    self._raw = await read_json(scope, receive, self._ticket.body, deadlines.send_s)
+                    await self._answer_while_connected(receive)
         except ClientDisconnect:
             pass
         except Exception as error:
             await self._fail(explain(error, self._id))
-        finally:
-            seconds = perf_counter() - self._arrival
-            self._observer.finished(self._endpoint.route, self._outcome, seconds)
 
-    async def _answer_while_connected(self, raw: bytes, receive: Receive) -> None:
-        answering = asyncio.create_task(self._answer(raw))
+    @abstractmethod
+    async def _answer(self) -> None: ...
+
+    async def _answer_while_connected(self, receive: Receive) -> None:
+        answering = asyncio.create_task(self._answer())
         listening = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             await asyncio.wait([answering, listening], return_when=asyncio.FIRST_COMPLETED)
@@ -88,56 +81,117 @@ class GenerationResponse(Response):
         if not answering.cancelled():
             answering.result()
 
-    async def _answer(self, raw: bytes) -> None:
-        job = await asyncio.to_thread(self._endpoint.prepare, raw, self._model, self._id)
-        self._runner = JobRunner(job, self._engine, self._observer, self._arrival)
-        if job.stream:
-            await self._runner.stream(self._emit)
-        else:
-            body = await self._runner.whole()
-            self._reply_headers |= self._runner.headers()
-            await self._send_json(200, body)
-
-    async def _emit(self, events: str, last: bool) -> None:
-        if not self._streaming:
-            await self._begin(200, _STREAM_HEADERS | self._runner.headers())
-            self._streaming = True
-        if last:
-            await self._end(200, events)
-        elif events:
-            await self._write(events, more=True)
+    async def _consume_body(self, work: Callable[[bytes, ServedModel], T]) -> T:
+        """Run `work` on a worker thread, and then let go of the body."""
+        raw, self._raw, services = self._raw, b"", self._services
+        result = await services.workers.run(
+            self._ticket, len(raw), partial(work, raw, services.model)
+        )
+        self._ticket.body.close()
+        return result
 
     async def _fail(self, error: ApiError) -> None:
         with suppress(ClientDisconnect):
-            if self._streaming:
-                await self._end(500, event(error.to_json()) + DONE)
+            if self._is_stream:
+                await self._write([event(error.to_json()), DONE], outcome=500)
+            elif self._has_begun:  # A whole reply that is cut short can only end its connection.
+                self._outcome = error.status
             else:
                 self._reply_headers |= error.headers
-                await self._send_json(error.status, error.to_json())
+                await self._send_json(error.status, [error.to_json()])
 
-    async def _send_json(self, status: int, body: str) -> None:
-        length = str(len(body))  # Our JSON is ASCII.
+    async def _send_json(self, status: int, pieces: list[str]) -> None:
+        length = str(sum(map(len, pieces)))  # Our JSON is ASCII.
         await self._begin(status, {"content-type": "application/json", "content-length": length})
-        await self._end(status, body)
+        await self._write(pieces, outcome=status)
 
     async def _begin(self, status: int, headers: dict[str, str]) -> None:
-        raw = Headers(self._reply_headers | headers).raw
+        self._has_begun, raw = True, Headers(self._reply_headers | headers).raw
         await self._transmit({"type": "http.response.start", "status": status, "headers": raw})
 
-    async def _end(self, outcome: int, text: str) -> None:
-        self._outcome = outcome
-        await self._write(text, more=False)
-
-    async def _write(self, text: str, more: bool) -> None:
-        message = {"type": "http.response.body", "body": text.encode(), "more_body": more}
-        await self._transmit(message)
+    async def _write(self, pieces: list[str], outcome: int | None = None) -> None:
+        """With an `outcome`, this ends the reply."""
+        for text, is_last in _batches(pieces):
+            more = not (is_last and outcome)
+            if not more:
+                self._outcome = outcome or self._outcome
+            if text or not more:
+                body = text.encode()
+                await self._transmit(
+                    {"type": "http.response.body", "body": body, "more_body": more}
+                )
+            if not is_last:
+                await asyncio.sleep(0)  # A quick client never makes a write wait.
 
     async def _transmit(self, message: dict[str, Any]) -> None:
         try:
-            async with asyncio.timeout(self._deadlines.send_s):
-                await self._send(message)
+            await send_while_read(self._scope, self._send, message, self._services.deadlines.send_s)
         except OSError:  # That timeout, or how servers of ASGI 2.4 report a closed connection.
             raise ClientDisconnect from None
+
+
+class ComputedResponse(BoundedResponse):
+    """JSON that is worked out from the body: on a worker thread, and then on the event loop."""
+
+    def __init__(
+        self,
+        services: Services,
+        work: Callable[[bytes, ServedModel], T],
+        finish: Callable[[T], str] = str,
+    ) -> None:
+        super().__init__(services)
+        self._work, self._finish = work, finish
+
+    async def _answer(self) -> None:
+        text = self._finish(await self._consume_body(self._work))
+        self._ticket.reply.add(len(text))
+        await self._send_json(200, [text])
+
+
+class GenerationResponse(BoundedResponse):
+    def __init__(self, services: Services, endpoint: Endpoint) -> None:
+        super().__init__(services)
+        self._endpoint = endpoint
+        self._arrival = perf_counter()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            seconds = perf_counter() - self._arrival
+            self._services.observer.finished(self._endpoint.route, self._outcome, seconds)
+
+    async def _answer(self) -> None:
+        # First, since tokenising what will be refused takes CPU from the engines.
+        await self._services.wait_for_room()
+        job = await self._consume_body(partial(self._endpoint.prepare, request_id=self._id))
+        runner = JobRunner(job, self._services, self._ticket, self._arrival)
+
+        async def emit(pieces: list[str], is_last: bool) -> None:
+            if not self._is_stream:
+                self._is_stream = True
+                await self._begin(200, _STREAM_HEADERS | runner.headers)
+            await self._write(pieces, outcome=200 if is_last else None)
+
+        if job.stream:
+            await runner.stream(emit)
+        else:
+            pieces = await runner.whole()
+            self._reply_headers |= runner.headers
+            await self._send_json(200, pieces)
+
+
+def _batches(pieces: list[str]) -> Iterator[tuple[str, bool]]:
+    """Join short pieces and cut long ones into writes, and say which write is the last."""
+    batch, size = list[str](), 0
+    for piece in pieces:
+        for start in range(0, len(piece), _WRITE_BYTES):
+            if size >= _WRITE_BYTES:
+                yield "".join(batch), False
+                batch, size = [], 0
+            batch.append(piece[start : start + _WRITE_BYTES])
+            size += len(batch[-1])
+    yield "".join(batch), True
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
+from deployments.api.admission import current_ticket
 from deployments.api.errors import ApiError
 
 # Templates, grammars and serialisers all recurse over what a client sent.
@@ -80,9 +81,16 @@ class Schema(BaseModel):
 
 def load_object(raw: bytes) -> dict[str, Any]:
     num_brackets = raw.count(b"[") + raw.count(b"{")
-    if num_brackets + raw.count(b":") > MAX_STRUCTURE or raw.count(b",") > MAX_COMMAS:
+    num_structural, num_commas = num_brackets + raw.count(b":"), raw.count(b",")
+    if num_structural > MAX_STRUCTURE or num_commas > MAX_COMMAS:
         limits = f"{MAX_STRUCTURE} opening brackets and colons, and {MAX_COMMAS} commas"
         raise ApiError(f"The body has too many values: the limits are {limits}.", status=413)
+    if ticket := current_ticket.get():
+        # The bytes, their text, its strings and a template's output; then each object and value.
+        estimate = 6 * len(raw) + 300 * num_structural + 40 * num_commas
+        # The limits above bound what any one body takes, so an idle server accepts it.
+        most = ticket.budget.max_bytes() * 3 // 8
+        ticket.body.add(max(0, min(estimate, most) - ticket.body.size))
     too_deep = ApiError(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
     try:
         # pydantic's own parser refuses a lone surrogate without saying in which field.

@@ -8,10 +8,17 @@ from pathlib import Path
 from deployments.startup.model_config import read_config
 
 
-def fingerprint(model_dir: Path, **layout: object) -> bytes:
-    """Cover the weights, the model's config, and how an engine computes and lays out its KV."""
+def fingerprint(model_dir: Path, prefers_pickles: bool = False, **layout: object) -> bytes:
+    """Cover the weights, the model's config, and how an engine computes and lays out its KV.
+
+    The weights are the safetensors files. If there are none, or the engine is told to pass over
+    them, any file may hold weights, so all are covered.
+    """
     config = read_config(model_dir / "config.json")
-    weights = [_digest(path) for path in sorted(model_dir.glob("*.safetensors"))]
+    files = sorted(model_dir.glob("*.safetensors"))
+    if prefers_pickles or not files:
+        files = sorted(path for path in model_dir.iterdir() if path.is_file())
+    weights = [_digest(path) for path in files]
     text = json.dumps([weights, config, layout], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).digest()
 

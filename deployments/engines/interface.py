@@ -69,6 +69,7 @@ class LoadedModel:
 
     chunk_spec: ChunkSpec
     num_blocks: int  # on the device
+    dtype: str  # of the weights, with `auto` resolved
     start: Callable[[ReplicaState, ChunkStore], LocalEngine]  # Call it on the event loop.
     close: Callable[[], None] = lambda: None  # frees the device, if the engine never starts
     tiers_problem: str | None = None  # why its KV cannot be stored as chunks, if it cannot

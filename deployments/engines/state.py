@@ -45,9 +45,9 @@ class ReplicaState:
         return max(num_on_device, (num_on_device // width + num_chunks) * width)
 
     def estimate_prefill(self, request: Request, num_on_device: int, now: float) -> float:
-        """Return the seconds that it will take to compute what no cache has of a prompt."""
-        num_found = self.count_available(request.hashes, num_on_device)
-        num_found = max(num_found, request.peer.num_blocks if request.peer else 0)
+        """Return the seconds that it will take to compute what will not come by copy."""
+        wanted = range(num_on_device, len(request.hashes))
+        num_found = self.plan_restore(request.hashes, wanted, request.peer, now).stop
         num_tokens = len(request.prompt) - num_found * self.hasher.block_size
         return num_tokens * self.rates.read(now).compute
 
@@ -64,7 +64,11 @@ class ReplicaState:
         found: Counter[Source] = Counter()
         with self.lock:
             for source, num_blocks, seconds in copies:
-                self.rates.copied(source, self.planner.chunk_size, seconds, now)
+                # A failure is no measurement. But one that took longer than computing would have
+                # shows that much, and without it a source that always times out is never learned.
+                rates, size = self.rates.read(now), self.planner.chunk_size
+                if num_blocks or seconds > size * max(rates.compute, rates.of(source)):
+                    self.rates.copied(source, size, seconds, now)
                 found[source] += num_blocks * self.planner.block_size
         return +found
 

@@ -1,19 +1,21 @@
 """The routes for operators: health, metrics, replicas, slots and the cache."""
 
-import asyncio
+from functools import partial
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from deployments.api.body import read_json
+from deployments.api.body import dump
 from deployments.api.errors import ApiError
+from deployments.api.jobs import Services
+from deployments.api.openai.description import ErrorReply, Health
 from deployments.api.openai.endpoints import engine_request
-from deployments.api.served_model import ServedModel
+from deployments.api.transport import ComputedResponse
 from deployments.ingress.fleet import Fleet
 from deployments.ingress.scrape import Scraper
-from deployments.protocol import EngineError
+from deployments.protocol import EngineError, Request
 from router.explanation import explain
 
 _LOAD_FIELDS = (
@@ -32,17 +34,17 @@ _ANY_GENERATION_BODY = {
 }
 
 
-def admin_routes(fleet: Fleet, model: ServedModel, scraper: Scraper) -> APIRouter:
+def admin_routes(fleet: Fleet, services: Services, scraper: Scraper) -> APIRouter:
     routes = APIRouter(tags=["operations"])
 
-    @routes.get("/health")
+    @routes.get("/health", responses={200: {"model": Health}, 503: {"model": Health | ErrorReply}})
     async def health() -> Response:
         """200 once every replica has been ready, and while at least one is."""
         status = "ok" if fleet.is_healthy else "unavailable"
         body = {"status": status, "replicas": len(fleet.router.replicas)}
         return JSONResponse(body, 200 if fleet.is_healthy else 503)
 
-    @routes.get("/metrics", response_class=Response)
+    @routes.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
     async def scrape() -> Response:
         """Prometheus text for the whole deployment."""
         return Response(await scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -73,12 +75,13 @@ def admin_routes(fleet: Fleet, model: ServedModel, scraper: Scraper) -> APIRoute
         }
 
     @routes.post("/route", openapi_extra=_ANY_GENERATION_BODY)
-    async def route(request: Request) -> dict[str, object]:
+    async def route() -> Response:
         """Explain where a chat or completions body would go. Runs and changes nothing."""
-        raw = await read_json(request.scope, request.receive)
-        wanted = await asyncio.to_thread(engine_request, raw, model, "explained")
+        return ComputedResponse(services, partial(engine_request, request_id="explained"), decide)
+
+    def decide(request: Request) -> str:
         try:
-            return explain(fleet.decide(wanted), model.hasher.block_size)
+            return dump(explain(fleet.decide(request), services.model.hasher.block_size))
         except EngineError as error:
             raise ApiError(str(error), status=503) from None
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api.deadlines import Deadlines, shutting_down
@@ -68,7 +68,7 @@ def _digest(secret: str) -> bytes:
 
 
 def protect(app: FastAPI, keys: Keys, deadlines: Deadlines) -> None:
-    app.add_middleware(_Guard, keys=keys, deadlines=deadlines)
+    app.add_middleware(_Guard, keys=keys, deadlines=deadlines, routes=app.routes)
     if keys.admin:
         _offer_key_in_docs(app)
 
@@ -79,8 +79,10 @@ def is_loopback(host: str) -> bool:
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, keys: Keys, deadlines: Deadlines) -> None:
-        self._app, self._keys, self._deadlines = app, keys, deadlines
+    def __init__(
+        self, app: ASGIApp, keys: Keys, deadlines: Deadlines, routes: Sequence[BaseRoute]
+    ) -> None:
+        self._app, self._keys, self._deadlines, self._routes = app, keys, deadlines, routes
         self._has_warned = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,6 +102,8 @@ class _Guard:
             return
         # Whatever is not listed needs the admin key, so a new route is never open by mistake.
         is_admin = not (path.startswith("/v1/") or path in ("/tokenize", "/detokenize"))
+        if is_admin and all(route.matches(scope)[0] == Match.NONE for route in self._routes):
+            return  # It gets a 404. Asking for a key would send its user looking for one.
         headers = Headers(scope=scope)
         if key := self._keys.admin if is_admin else self._keys.api:
             _check_key(key, headers)

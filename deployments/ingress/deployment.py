@@ -1,8 +1,7 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
-import socket
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ from prometheus_client.core import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.api.admission import MEMORY_PER_REPLICA, Budget
 from deployments.api.deadlines import Deadlines
+from deployments.api.jobs import Services
 from deployments.api.routes import create_app
-from deployments.api.served_model import ServedModel
+from deployments.api.served_model import MAX_TOKENS, ServedModel
 from deployments.config import LocalSettings, Settings
-from deployments.ingress import request_log
 from deployments.ingress.admin import admin_routes
 from deployments.ingress.auth import Keys, protect
 from deployments.ingress.failover import Failover
@@ -23,18 +23,22 @@ from deployments.ingress.fleet import Fleet
 from deployments.ingress.listener import bind_port, listen
 from deployments.ingress.metrics import IngressMetrics
 from deployments.ingress.recorder import Recorder
+from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.ingress.scrape import Scraper
 from deployments.rpc.calls import PinnedCalls
+from deployments.rpc.control import ReplicaControl, count_wanted
+from deployments.startup.model_config import read_config
 from deployments.startup.model_files import fetch_model
 from router import membership
+
+_WANTED_SECONDS = 10  # A Serve file can change the number of replicas while the ingress runs.
 
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, replicas: DeploymentHandle[Any]
     ) -> None:
-        if settings.log_requests:
-            request_log.enable()
+        self._log = RequestLog(settings)
         self._recorder: Recorder | None = None
         keys = Keys(required=settings.key_variables)
         self._deadlines = Deadlines(settings.request_timeout_s, settings.send_timeout_s)
@@ -42,33 +46,42 @@ class Ingress:
         self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
         self._scraper = Scraper(fleet, metrics, settings.ingresses)
         loop = asyncio.get_running_loop()
-        membership.follow(lambda ids: loop.call_soon_threadsafe(fleet.set_members, ids))
+        membership.follow(lambda actors: loop.call_soon_threadsafe(self._on_actors, actors))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
         model = await asyncio.to_thread(  # It takes seconds, which the replicas need too.
             ServedModel.load, model_dir, settings.public_name, 0, settings.hasher
         )
-        await fleet.first_contact.wait()  # Only a replica knows how long a context fits.
-        max_context = min(fleet.members[name].description["max_context"] for name in fleet.ready())
-        model = replace(model, max_context=max_context)
+        model.max_context = _guess_context(settings, model_dir)
+        self._tasks = [
+            asyncio.create_task(self._follow_wanted(replicas)),
+            asyncio.create_task(self._learn_context(model)),
+        ]
+        while not (self._tasks[1].done() or fleet.is_healthy):  # With zero wanted, none will come.
+            await asyncio.sleep(0.05)
         ingress_id = serve.get_replica_context().replica_id.unique_id
         engine = Failover(fleet, metrics.failovers.inc)
         if settings.record_trace:
             path = Path(settings.record_trace, f"{ingress_id}.jsonl").expanduser()
             self._recorder = Recorder(engine, path, settings.hasher, settings.trace_key)
-        self._app = create_app(
-            self._recorder or engine, model, metrics, self._deadlines, fleet.is_full
+        budget = Budget(*_budget_limits(settings, fleet))
+        services = Services(
+            self._recorder or engine, model, metrics, self._deadlines, budget, fleet.wait_for_room
         )
-        self._app.include_router(admin_routes(fleet, model, self._scraper))
+        self._app = create_app(services)
+        self._app.include_router(admin_routes(fleet, services, self._scraper))
         protect(self._app, keys, self._deadlines)
+        self._app.add_middleware(RefusalLog, count=metrics.refused)
         if isinstance(settings, LocalSettings) and settings.ingresses == 1:
             listening = bind_port(settings.host, settings.port)
-            if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # Frees unread bytes too.
-                milliseconds = min(int(1000 * settings.send_timeout_s), 2**31 - 1)
-                listening.setsockopt(socket.IPPROTO_TCP, option, milliseconds)
-            self._listener = listen(self._app, listening)
+            self._tasks.append(listen(self._app, listening, settings.request_timeout_s))
 
     async def drain(self, seconds: float) -> None:
         await self._deadlines.drain(seconds)
+        self._fleet.close()
+
+    async def describe(self) -> list[dict[str, Any]]:
+        """Return the description of each replica that is ready."""
+        return [self._fleet.members[name].description for name in sorted(self._fleet.ready())]
 
     async def own_metrics(self) -> tuple[str, list[Metric]]:
         return self._scraper.own_metrics()
@@ -76,7 +89,41 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
 
-    def __del__(self) -> None:
-        self._fleet.set_members(frozenset())
-        if self._recorder:
-            self._recorder.close()
+    async def __del__(self) -> None:
+        if hasattr(self, "_app"):  # Serve also calls this after a failed start.
+            self._fleet.close()
+            self._log.close()
+            if self._recorder:
+                self._recorder.close()
+
+    def _on_actors(self, actors: membership.Actors) -> None:
+        self._fleet.set_members({name: ReplicaControl(name, actors[name]) for name in actors})
+
+    async def _follow_wanted(self, replicas: DeploymentHandle[Any]) -> None:
+        while True:
+            if (wanted := await count_wanted(replicas)) is not None:
+                self._fleet.set_wanted(wanted)
+            await asyncio.sleep(_WANTED_SECONDS)
+
+    async def _learn_context(self, model: ServedModel) -> None:
+        """Only a replica knows how long a context fits."""
+        await self._fleet.first_contact.wait()
+        limits = [replica["max_context"] for replica in await self.describe()]
+        model.max_context = min(limits, default=model.max_context)
+
+
+def _guess_context(settings: Settings, model_dir: Path) -> int:
+    """Return a context length to report while no replica has run."""
+    config = read_config(model_dir / "config.json")
+    own = config.get("text_config", config).get("max_position_embeddings") or MAX_TOKENS
+    return settings.max_context or int(min(own, settings.kv_cache_tokens or own))
+
+
+def _budget_limits(settings: Settings, fleet: Fleet) -> tuple[Callable[[], int], Callable[[], int]]:
+    """Both the memory and the number of further choices grow with the replicas."""
+    # Enough to keep a batch full, and too few to fill the queue behind it.
+    choices_each = settings.max_running + min(settings.max_running, settings.max_queued // 2)
+    return (
+        lambda: settings.request_memory or MEMORY_PER_REPLICA * max(2, len(fleet.router.replicas)),
+        lambda: choices_each * max(1, len(fleet.router.replicas)),
+    )

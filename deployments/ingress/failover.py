@@ -34,6 +34,10 @@ class Replicas(Protocol):
 
     def ready(self) -> frozenset[str]: ...
 
+    async def wake(self) -> None:
+        """If the replicas are scaled to zero, start one and wait for it."""
+        ...
+
 
 class Failover:
     def __init__(self, replicas: Replicas, on_failover: Callable[[], None]) -> None:
@@ -65,6 +69,7 @@ class Failover:
                         raise UnavailableError("Two replicas failed under this request.") from None
                     has_failed_over = True
                     self._on_failover()
+                    request = replace(request, was_admitted=True)
             if output:
                 request = replace(request, output=tuple(output), prompt_logprobs=False)
             failed = await self._wait_for_replica(failed)
@@ -78,5 +83,6 @@ class Failover:
                 return failed - ready
             if waited > _WAIT_SECONDS:
                 raise UnavailableError("The request's replica failed, and no other is ready.")
+            await self._replicas.wake()
             await asyncio.sleep(0.1)
         return failed

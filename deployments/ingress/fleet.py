@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,9 +20,11 @@ from deployments.protocol import (
     EngineError,
     OverloadedError,
     Request,
+    SilentError,
     UnavailableError,
 )
 from deployments.rpc.calls import PinnedCalls
+from deployments.rpc.control import ReplicaControl
 from deployments.rpc.relay import Relay
 from router.index import ReplicaIndex
 from router.policy import Prompt, RoundRobin
@@ -31,6 +34,7 @@ from router.router import Decision, Router
 logger = logging.getLogger(__name__)
 
 _POLL_PAUSE_SECONDS = 0.02  # Lets a burst of events travel together.
+_POLL_TIMEOUT_SECONDS = 15
 _RETRY_SECONDS = 0.2
 _SILENT_SECONDS = 10
 _DRAINING_SILENT_SECONDS = 30  # It may be in a long prefill.
@@ -42,11 +46,14 @@ class Member:
     """One replica. Requests go to it while it answers, which is while the router has its index."""
 
     id: str
+    control: ReplicaControl
     relay: Relay
     description: dict[str, Any] = field(default_factory=dict)
     follower: asyncio.Task[None] | None = None  # polls it for as long as Ray lists it
     watchdog: asyncio.Task[None] | None = None  # ends its streams if it has stopped answering
     needs_snapshot: bool = False  # The index has predicted a hit that it did not have.
+    last_token: float = -math.inf  # when one last came from it
+    is_silent: bool = False  # Its last poll got no answer at all.
 
 
 class Fleet:
@@ -60,12 +67,12 @@ class Fleet:
         )
         self.members: dict[str, Member] = {}
         self.first_contact = asyncio.Event()
-        self._num_expected = settings.replicas or 1
+        self._num_wanted = settings.replicas or 1
         self._max_queued = settings.max_queued
         self._was_complete = False
         self._calls = calls
         self._metrics = metrics
-        metrics.replicas.labels("wanted").set(self._num_expected)
+        metrics.replicas.labels("wanted").set(self._num_wanted)
         metrics.replicas.labels("ready").set_function(lambda: len(self.router.replicas))
 
     @property
@@ -75,32 +82,54 @@ class Fleet:
 
     @property
     def is_healthy(self) -> bool:
-        return self._was_complete and bool(self.router.replicas)
+        """With zero replicas wanted, a request starts one, so the server is ready without any."""
+        return not self._num_wanted or (self._was_complete and bool(self.router.replicas))
 
-    def set_members(self, replica_ids: frozenset[str]) -> None:
+    def set_wanted(self, num_replicas: int) -> None:
+        self._num_wanted = num_replicas
+        self._metrics.replicas.labels("wanted").set(num_replicas)
+        self._was_complete |= len(self.router.replicas) >= num_replicas
+
+    def set_members(self, controls: Mapping[str, ReplicaControl]) -> None:
         for member in list(self.members.values()):
-            if member.follower and member.id not in replica_ids:
+            if member.follower and member.id not in controls:
                 member.follower.cancel()
                 member.follower = None
-                self._drop(member)
-        for replica_id in replica_ids - self.members.keys():
-            self.members[replica_id] = Member(replica_id, Relay(self._calls, replica_id))
-        for member in map(self.members.__getitem__, replica_ids):
+                self._drop(member, "Serve has stopped it, or found it dead")
+        for name, control in controls.items():
+            if name not in self.members:
+                self.members[name] = Member(name, control, Relay(self._calls, name))
+            member = self.members[name]
             member.follower = member.follower or asyncio.create_task(self._follow(member))
+
+    def close(self) -> None:
+        """Stop polling, so that the replicas' own end is not logged as a fault."""
+        for member in self.members.values():
+            if member.follower:
+                member.follower.cancel()
+        self.router.replicas.clear()
+
+    async def wake(self) -> None:
+        while not (self.router.replicas or self._num_wanted):
+            await self._calls.wake()
+            await asyncio.sleep(_RETRY_SECONDS)  # The index follows a moment later.
+
+    async def wait_for_room(self) -> None:
+        """Return once a new request could be routed, or raise if every queue is full."""
+        await self.wake()
+        if 0 < len(self._full()) == len(self.router.replicas):
+            raise OverloadedError("Every replica's queue is full.")
 
     def decide(self, request: Request, avoid: frozenset[str] = frozenset()) -> Decision:
         replicas = self.router.replicas
         if not replicas:
             raise UnavailableError("No replica is ready.")
-        if request.is_new:
+        if request.needs_room:
             avoid |= self._full()
         if replicas.keys() <= avoid:
             raise OverloadedError("Every replica's queue is full.")
         prompt = Prompt(request.id, request.hashes, len(request.prompt), request.follows, avoid)
         return self.router.decide(prompt, time.monotonic())
-
-    def is_full(self) -> bool:
-        return 0 < len(self._full()) == len(self.router.replicas)
 
     def _full(self) -> set[str]:
         return {r.id for r in self.router.replicas.values() if r.num_waiting >= self._max_queued}
@@ -117,22 +146,29 @@ class Fleet:
         replica = decision.chosen.replica
         member = self.members[replica.id]
         stream = member.relay.generate(request, decision.proposal)
+        may_return = False
         try:
             async with aclosing(stream):
                 async for delta in stream:
                     if delta.start and "stale" in delta.start.missed:
                         member.needs_snapshot = True
+                    member.last_token = time.monotonic()
                     entry.saw(delta)
                     yield delta
         except EngineError as error:
             entry.outcome = "failed"
             if isinstance(error, UnavailableError | OverloadedError):
+                may_return = True
                 raise ReplicaError(replica.id, error) from None
             raise
         finally:
             if not entry.start:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
-            self.router.ended(decision, entry.num_generated, time.monotonic())
+            if may_return:
+                self.router.interrupted(decision)
+            else:
+                num_output = len(request.output) + entry.num_generated
+                self.router.ended(decision, num_output, time.monotonic())
             entry.log()
 
     async def clear(self) -> list[str]:
@@ -150,9 +186,8 @@ class Fleet:
 
         async def ask(replica_id: str) -> None:
             with suppress(EngineError):
-                answers[replica_id] = await self._calls.call(
-                    replica_id, method, *args, timeout=timeout
-                )
+                control = self.members[replica_id].control
+                answers[replica_id] = await control.call(method, *args, timeout=timeout)
 
         await asyncio.gather(*map(ask, self.router.replicas))
         return dict(sorted(answers.items()))
@@ -162,17 +197,19 @@ class Fleet:
         while True:
             try:
                 await self._follow_while_it_answers(member)
-            except EngineError:
-                pass
+            except EngineError as error:
+                member.is_silent = isinstance(error, SilentError)
+                self._drop(member, str(error))
             except Exception:
                 logger.exception("The index of replica %s starts afresh", member.id)
-            self._drop(member)
+                self._drop(member, "its events could not be applied")
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow_while_it_answers(self, member: Member) -> None:
-        member.description = await self._calls.call(member.id, "describe")
+        member.description = await member.control.call("describe")
+        self._was_complete |= (knows_complete := await member.control.call("note_complete", False))
         index = self.router.new_index(member.id)
-        await self._poll(index)
+        await self._poll(member, index)
         self._admit(member, index)
         next_repair = 0.0
         while True:
@@ -181,20 +218,34 @@ class Fleet:
                 member.needs_snapshot = False
                 self._metrics.repairs.inc()
                 index.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
-            await self._poll(index)
+            if self._was_complete and not knows_complete:
+                with suppress(SilentError):
+                    knows_complete = await member.control.call("note_complete", True)
+            await self._poll(member, index)
 
-    async def _poll(self, index: ReplicaIndex) -> None:
-        update = await self._calls.call(index.id, "poll", index.seq, timeout=15)
-        index.apply(update, time.monotonic())
+    async def _poll(self, member: Member, index: ReplicaIndex) -> None:
+        while True:
+            began = time.monotonic()
+            try:
+                update = await member.control.call("poll", index.seq, timeout=_POLL_TIMEOUT_SECONDS)
+            except SilentError:
+                if member.last_token < began:  # A replica that sends tokens is only busy.
+                    raise
+            else:
+                index.apply(update, time.monotonic())
+                return
 
     def _admit(self, member: Member, index: ReplicaIndex) -> None:
         self.router.replicas[member.id] = index
-        member.relay, member.needs_snapshot = Relay(self._calls, member.id), False
-        self._was_complete |= len(self.router.replicas) >= self._num_expected
+        member.relay = Relay(self._calls, member.id)
+        member.needs_snapshot = member.is_silent = False
+        self._was_complete |= len(self.router.replicas) >= self._num_wanted
         self.first_contact.set()
 
-    def _drop(self, member: Member) -> None:
+    def _drop(self, member: Member, reason: str) -> None:
         """Stop routing to a replica. The streams that it has go on while it feeds them."""
+        if member.id in self.router.replicas:
+            logger.warning("Replica %s gets no more requests: %s", member.id, reason)
         self.router.remove(member.id)
         member.watchdog = member.watchdog or asyncio.create_task(self._watch_streams(member))
 
@@ -209,3 +260,6 @@ class Fleet:
         member.watchdog = None
         if not member.follower:
             del self.members[member.id]
+            if member.is_silent:  # Serve would give it minutes to drain, while it keeps its GPU.
+                logger.warning("Replica %s is frozen, and is killed", member.id)
+                member.control.kill()

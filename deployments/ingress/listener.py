@@ -10,6 +10,8 @@ from ray.serve.context import _get_serve_request_context
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from deployments.api.slow_clients import note_connection
+
 _request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 _KEEP_ALIVE_SECONDS = 90  # Longer than clients keep a connection, so that they close it first.
@@ -27,8 +29,13 @@ def bind_port(host: str, port: int) -> socket.socket:
     return listening
 
 
-def listen(app: ASGIApp, listening: socket.socket) -> asyncio.Task[None]:
-    """Serve `app` on the running loop, until the task is cancelled."""
+def listen(app: ASGIApp, listening: socket.socket, linger_s: float) -> asyncio.Task[None]:
+    """Serve `app` on the running loop, until the task is cancelled.
+
+    The end of a reply that its client never reads is thrown away after `linger_s`.
+    """
+    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+        listening.setsockopt(socket.IPPROTO_TCP, option, min(int(1000 * linger_s), 2**31 - 1))
     config = uvicorn.Config(
         _WithRequestId(app),
         lifespan="off",
@@ -51,6 +58,7 @@ class _WithRequestId:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name = MutableHeaders(scope=scope).setdefault("x-request-id", str(uuid.uuid4()))
         _request_id.set(name)
+        note_connection(scope, receive)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

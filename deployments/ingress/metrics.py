@@ -5,11 +5,12 @@ from typing import get_args
 from prometheus_client import Gauge
 
 from deployments.api.jobs import Route
+from deployments.ingress.request_log import Refusal
 from deployments.prometheus import LATENCY, Metrics
 
 _TOKEN_GAP = (0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _ROUTING = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05)
-_STATUSES = ("200", "400", "404", "413", "415", "429", "499", "500", "503", "504")
+_STATUSES = ("200", "400", "404", "408", "413", "415", "429", "499", "500", "503", "504")
 
 
 class IngressMetrics(Metrics):
@@ -17,6 +18,9 @@ class IngressMetrics(Metrics):
         super().__init__()
         self._requests = self.counter(
             "requests", "Generation requests ended.", route=get_args(Route), status=_STATUSES
+        )
+        self._refused = self.counter(
+            "refused_requests", "Requests on any route that were refused.", reason=get_args(Refusal)
         )
         self._first_token = self.histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", LATENCY
@@ -31,6 +35,9 @@ class IngressMetrics(Metrics):
         self.replicas = Gauge(
             "warmslot_replicas", "Replicas wanted and ready.", ["state"], registry=self.registry
         )
+
+    def refused(self, reason: Refusal) -> None:
+        self._refused.labels(reason).inc()
 
     def first_token(self, seconds: float) -> None:
         self._first_token.observe(seconds)

@@ -1,22 +1,137 @@
-"""One line for each request: where it went, why, and what it found. Never its text."""
+"""One line for each request: how it went, or why it was refused. Never its text."""
 
 import json
 import logging
+import queue
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from logging.handlers import QueueHandler, QueueListener, WatchedFileHandler
+from pathlib import Path
+from typing import Literal
 
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deployments.config import Settings, StartupError
 from deployments.protocol import Delta, Start
 from router.router import Decision
 
 logger = logging.getLogger("warmslot.requests")
 
 
-def enable() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+Refusal = Literal[
+    "unauthorized",
+    "forbidden",
+    "unknown_route",
+    "unknown_model",
+    "invalid_request",
+    "context_length",
+    "too_large",
+    "too_slow",
+    "overloaded",
+    "unavailable",
+    "shutting_down",
+]
+_BY_CODE: dict[str | None, Refusal] = {
+    "model_not_found": "unknown_model",
+    "context_length_exceeded": "context_length",
+    "shutting_down": "shutting_down",
+}
+_BY_STATUS: dict[int, Refusal] = {
+    400: "invalid_request",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "unknown_route",
+    405: "unknown_route",
+    408: "too_slow",
+    413: "too_large",
+    415: "invalid_request",
+    429: "overloaded",
+    503: "unavailable",
+}
+_BACKLOG = 65_536  # lines
+
+
+class RequestLog(QueueHandler):
+    """Has a thread write the lines, so that a slow disk or terminal holds up no request."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(lines := queue.Queue[logging.LogRecord]())
+        self._lines, self._has_dropped = lines, False
+        self._writer: QueueListener | None = None
+        if settings.request_log or settings.log_requests:
+            self._writer = QueueListener(lines, _open(settings.request_log))
+            self._writer.start()
+            logger.addHandler(self)
+        logger.setLevel(logging.INFO if self._writer else logging.WARNING)
+        logger.propagate = False
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() < _BACKLOG:
+            self._lines.put(record)
+        elif not self._has_dropped:
+            self._has_dropped = True
+            logging.getLogger(__name__).warning("The request log is too slow, and will lack lines")
+
+    def close(self) -> None:
+        """Write the lines that are left."""
+        logger.removeHandler(self)
+        if writer := self._writer:
+            self._writer = None
+            writer.stop()
+            writer.handlers[0].close()
+
+
+def _open(name: str | None) -> logging.Handler:
+    if name is None:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        return handler
+    try:
+        (path := Path(name).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+        # Each line is one append, so ingresses can share the file. It is reopened after a rotation.
+        return WatchedFileHandler(path)
+    except OSError as error:
+        raise StartupError(f"request_log: cannot write {name}: {error.strerror}") from None
+
+
+class RefusalLog:
+    """Middleware that logs and counts every refusal, whichever route or guard made it."""
+
+    def __init__(self, app: ASGIApp, count: Callable[[Refusal], None]) -> None:
+        self._app, self._count = app, count
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start: Message = {}
+
+        async def send_and_watch(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                start.update(message)
+            elif start.get("status") in _BY_STATUS:
+                self._note(scope, start.pop("status"), message.get("body", b""))
+            await send(message)
+
+        await self._app(scope, receive, send_and_watch)
+
+    def _note(self, scope: Scope, status: int, body: bytes) -> None:
+        if not body.startswith(b'{"error"') or scope["path"].endswith("/health"):
+            return  # A probe that finds the server unready has had its answer.
+        error = json.loads(body)["error"]
+        self._count(reason := _BY_CODE.get(error["code"], _BY_STATUS[status]))
+        # Not the error's message, which may quote the prompt.
+        _write(
+            id=Headers(scope=scope).get("x-request-id", "")[:128],
+            outcome="refused",
+            reason=reason,
+            status=status,
+            route=f"{scope['method']} {scope['path']}"[:200],
+            param=error["param"] and error["param"][:200],
+        )
+
+
+def _write(**line: object) -> None:
+    logger.info("%s", json.dumps({"time": round(time.time(), 3)} | line))
 
 
 @dataclass
@@ -57,4 +172,4 @@ class LogEntry:
             "first_token_s": self.first_token_s,
             "total_s": round(time.monotonic() - self.began, 4),
         }
-        logger.info("%s", json.dumps(line))
+        _write(**line)

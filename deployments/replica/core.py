@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 
@@ -52,14 +53,24 @@ class ReplicaCore:
         observer = ReplicaMetrics(metrics, self.state, self.store, self.engine, tier_metrics)
         self._lifecycle = RequestLifecycle(replica_id, self.state, self.engine.spill, observer)
         self._max_queued = settings.max_queued
+        limit = self.engine.max_context
+        self.sizes = {
+            "max_context": min(limit, settings.max_context or limit),
+            "kv_cache_tokens": model.num_blocks * settings.block_size,
+            "dtype": model.dtype,
+            "ram_cache_bytes": int(limits.ram_bytes),
+            "disk_cache_bytes": int(limits.disk_bytes),
+        }
         self._loop = asyncio.get_running_loop()
+        # Apart, so that a stalled disk does not hold up the chunks that peers ask of RAM.
+        self._disk_readers = ThreadPoolExecutor(4, "disk-export")
         self._news = asyncio.Event()
         self._last_urgent = 0  # the number of the last event that a poll does not wait after
         with bookkeeping.lock:
             bookkeeping.log.listeners.append(self._on_event)
 
     async def generate(self, request: Request, proposal: Proposal) -> AsyncGenerator[Delta, None]:
-        if request.is_new and self.engine.num_waiting >= self._max_queued:
+        if request.needs_room and self.engine.num_waiting >= self._max_queued:
             raise OverloadedError("The replica's queue is full.")
         request = _fit(request, self.engine.max_context)
         active = self._lifecycle.accept(request, proposal, time.monotonic())
@@ -94,7 +105,10 @@ class ReplicaCore:
 
     async def read_chunk(self, chunk: Chunk) -> bytes | None:
         """Return a chunk from the device, or else from a tier."""
-        return await self.engine.export(chunk) or await asyncio.to_thread(self.store.read, chunk)
+        if data := await self.engine.export(chunk):
+            return data
+        pool = self._disk_readers if self.store.locate(chunk.key) == "disk" else None
+        return await self._loop.run_in_executor(pool, self.store.read, chunk)
 
     async def write_chunk(self, chunk: Chunk, data: bytes) -> None:
         def copy(frame: memoryview) -> int:
@@ -109,7 +123,7 @@ class ReplicaCore:
         with state.lock:
             state.slots.adopt(slot, now + seconds_left, now)
             chunks = state.planner.saves(slot.chain, 0, len(slot.chain) * state.hasher.block_size)
-            return [chunk for chunk in chunks if self.store.wants(chunk.key)]
+            return [chunk for chunk in chunks if self.store.wants(chunk)]
 
     async def clear(self) -> int:
         """Empty every tier, and return how many events a router must see to know it."""
@@ -123,6 +137,7 @@ class ReplicaCore:
     def close(self) -> None:
         self.engine.close()  # First, since its last saves still go to the store.
         self.store.close()
+        self._disk_readers.shutdown(wait=False, cancel_futures=True)
 
     def _on_event(self, event: Event) -> None:
         if not isinstance(event, Stored | Removed):

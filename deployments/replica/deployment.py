@@ -31,7 +31,12 @@ class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._id = context.replica_id.unique_id
-        self._settings = settings
+        # The machine is shared among as many replicas as Serve may start, whoever set that number.
+        config = context._deployment_config
+        scaling = config.autoscaling_config
+        most = scaling.max_replicas if scaling else config.num_replicas
+        self._settings = settings = settings.model_copy(update={"max_replicas": most})
+        self._was_complete = False
         model = load_model(settings, fetch_model(settings, weights=True))
         self._fingerprint = model.chunk_spec.fingerprint
         peers = PinnedCalls(
@@ -42,7 +47,9 @@ class Replica:
         self._outboxes = Outboxes()
         self._handover = handover = Handover(self._id, self._core, peers)
         loop = asyncio.get_running_loop()
-        membership.follow(lambda ids: loop.call_soon_threadsafe(handover.set_members, ids))
+        membership.follow(
+            lambda actors: loop.call_soon_threadsafe(handover.set_members, frozenset(actors))
+        )
 
     async def generate(
         self, request: Request, proposal: Proposal, relay_id: str = "", *, replica_id: str
@@ -65,14 +72,17 @@ class Replica:
 
     async def describe(self, *, replica_id: str) -> dict[str, Any]:
         self._confirm(replica_id)
-        limit = self._core.engine.max_context
-        return {
-            "id": self._id,
-            "engine": self._settings.engine,
-            "node": socket.gethostname(),
-            "pid": os.getpid(),
-            "max_context": min(limit, self._settings.max_context or limit),
-        }
+        place = {"id": self._id, "node": socket.gethostname(), "pid": os.getpid()}
+        return place | {"engine": self._settings.engine} | self._core.sizes
+
+    async def note_complete(self, is_complete: bool, *, replica_id: str) -> bool:
+        """Remember for a restarted ingress whether all replicas have once been ready together."""
+        self._confirm(replica_id)
+        self._was_complete |= is_complete
+        return self._was_complete
+
+    async def wake(self) -> None:
+        """Do nothing. A call that waits for a replica makes Serve start one."""
 
     async def load(self, *, replica_id: str) -> tuple[Load, int]:
         """Return the load, and the number of events so far."""

@@ -35,6 +35,9 @@ class TierMetrics:
         self._single_token_saves = metrics.counter(
             "kv_single_token_saves", "Writes that held one token.", tier=_STORES
         )
+        self._short_saves = metrics.counter(
+            "kv_short_saves", "Writes of less than a chunk.", tier=_STORES
+        )
         self._save_tokens = metrics.histogram(
             "kv_save_tokens", "Tokens in each write.", _SAVE_TOKENS, tier=_STORES
         )
@@ -51,6 +54,10 @@ class TierMetrics:
             self._unread[tier].add(key)
         self._saves.labels(tier).inc()
         self._save_tokens.labels(tier).observe(num_tokens)
+        self._single_token_saves.labels(tier).inc(num_tokens == 1)
+
+    def short_save(self, tier: Tier, num_tokens: int) -> None:
+        self._short_saves.labels(tier).inc()
         self._single_token_saves.labels(tier).inc(num_tokens == 1)
 
     def loaded(self, tier: Tier, key: BlockHash) -> None:

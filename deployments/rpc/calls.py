@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments.protocol import EngineError, UnavailableError
+from deployments.protocol import EngineError, SilentError, UnavailableError
 
-_FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
+FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
 
 
 @dataclass(slots=True)
@@ -37,9 +38,9 @@ class PinnedCalls:
         try:
             async with asyncio.timeout(timeout):
                 return await response
-        except _FAILURES as error:
+        except FAILURES as error:
             response.cancel()
-            raise _translate(error, replica_id) from None
+            raise translate(error, replica_id) from None
         except asyncio.CancelledError:
             response.cancel()
             raise
@@ -53,10 +54,19 @@ class PinnedCalls:
             async for item in response:
                 stream.last_heard = time.monotonic()
                 yield item
-        except _FAILURES as error:
-            raise _translate(error, replica_id) from None
+        except FAILURES as error:
+            raise translate(error, replica_id) from None
         finally:
             del self._streams[id(response)]
+            response.cancel()
+
+    async def wake(self) -> None:
+        """Wait until any replica answers. If none runs, Serve sees this wait and starts one."""
+        response: Any = Context().run(self._handle.options(method_name="wake").remote)
+        try:
+            with suppress(*FAILURES):
+                await response
+        finally:
             response.cancel()
 
     def cut_silent(self, replica_id: str, seconds: float) -> bool:
@@ -75,9 +85,11 @@ class PinnedCalls:
         return Context().run(self._methods[method].remote, *args, replica_id=replica_id)
 
 
-def _translate(error: Exception, replica_id: str) -> EngineError:
+def translate(error: Exception, replica_id: str) -> EngineError:
+    if isinstance(error, TimeoutError):
+        return SilentError(f"replica {replica_id} did not answer in time")
     if not isinstance(error, RayTaskError):
-        return UnavailableError(f"replica {replica_id} did not answer")
+        return UnavailableError(f"replica {replica_id} is out of reach ({type(error).__name__})")
     if isinstance(error.cause, EngineError):
         return error.cause
     return EngineError(f"replica {replica_id} failed with {type(error.cause).__name__}")

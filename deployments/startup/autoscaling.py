@@ -1,4 +1,4 @@
-"""How many replicas the load calls for. Serve's own count would include our polls and relays."""
+"""How many replicas the load calls for. Serve's own count would include our relays and pulls."""
 
 from typing import Any
 

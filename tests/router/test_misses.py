@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.misses import Evictions
+from router.evictions import Evictions
 from tests.router.cluster import ToyCluster
 from tests.toy import letters
 

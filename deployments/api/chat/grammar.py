@@ -20,6 +20,7 @@ from deployments.api.chat.markup import (
     call_head,
 )
 from deployments.api.errors import ApiError
+from deployments.api.workers import before_compiling
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -103,6 +104,7 @@ class GrammarWriter:
             raise ApiError(f"The schema cannot be enforced: {problem}", param)
 
     def _find_problem(self, grammar: str) -> str:
+        before_compiling()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some limits are met only here.
@@ -111,6 +113,8 @@ class GrammarWriter:
         return re.sub(r"^at \d+\(\d+\): ", "", error)[:300]
 
     def _tokenizer(self) -> LLTokenizer:
+        if self._loaded is None:
+            before_compiling()
         with self._lock:  # Takes up to a second, so only once a request needs it.
             if self._loaded is None:
                 self._loaded = LLTokenizer(

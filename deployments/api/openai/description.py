@@ -17,7 +17,7 @@ class Shape(BaseModel):
 
 class Error(Shape):
     message: str
-    type: Literal["invalid_request_error", "server_error"]
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
     param: str | None
     code: str | None
 
@@ -122,6 +122,11 @@ class Detokenized(Shape):
     prompt: str
 
 
+class Health(Shape):
+    status: Literal["ok", "unavailable"]
+    replicas: int
+
+
 class ModelCard(Shape):
     id: str
     object: Literal["model"]
@@ -159,7 +164,7 @@ class Description:
         forms = [{"$ref": _REFERENCE.format(model=body.__name__)} for body in bodies]
         content = {"application/json": {"schema": {"anyOf": forms} if forms[1:] else forms[0]}}
         return {
-            "responses": {200: {"model": reply, **(_EVENTS if streams else {})}, **ERRORS},
+            "responses": {200: {"model": reply, **(_EVENTS if streams else {})}},
             "openapi_extra": {"requestBody": {"required": True, "content": content}},
         }
 

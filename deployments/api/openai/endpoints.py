@@ -2,6 +2,13 @@
 
 from typing import Any
 
+from deployments.api.admission import (
+    BYTES_PER_CHOICE,
+    BYTES_PER_TOKEN,
+    charge,
+    checkpoint,
+    prompt_logprob_bytes,
+)
 from deployments.api.jobs import Choice, Endpoint, Job
 from deployments.api.openai.logprobs import LogprobFormat
 from deployments.api.openai.schemas import ChatBody, CompletionBody, GenerationBody, Prompt
@@ -10,6 +17,7 @@ from deployments.api.prompts import chat_request, completion_requests, for_choic
 from deployments.api.served_model import ServedModel
 from deployments.api.text import Answer, Detokenizer, StopScanner
 from deployments.api.validation import load_object
+from deployments.api.windows import token_starts
 from deployments.protocol import Request
 
 
@@ -48,6 +56,7 @@ def _completion_job(data: dict[str, Any], model: ServedModel, request_id: str) -
     logprobs = _logprob_format(model, body.logprobs)
     prompts = []
     for at, request in enumerate(requests):
+        charge(prompt_logprob_bytes(request))
         echo = _echo(body.prompt[at], request, body, model) if body.echo else None
         choices = [
             Choice(
@@ -66,18 +75,19 @@ def _logprob_format(model: ServedModel, num_alternatives: int | None) -> Logprob
 
 
 def _answer(body: GenerationBody, detokenizer: Detokenizer) -> Answer:
+    charge(BYTES_PER_CHOICE)
     scanner = StopScanner(body.stop)
     return Answer(detokenizer, scanner, body.min_tokens, discard=body.token_limit == 0)
 
 
 def _echo(given: Prompt, request: Request, body: CompletionBody, model: ServedModel) -> Echo:
+    charge(BYTES_PER_TOKEN * len(request.prompt))
     if isinstance(given, str):
-        [encoding] = model.tokenizer.encode_batch(
-            [given], add_special_tokens=body.add_special_tokens
-        )
-        return Echo(given, request.prompt, [start for start, _ in encoding.offsets])
+        starts = token_starts(model.tokenizer, given, body.add_special_tokens)
+        return Echo(given, request.prompt, starts)
     detokenizer, text, offsets = Detokenizer(model.tokenizer, (), mid_text=False), "", []
     for token in given:
+        checkpoint()
         offsets.append(len(text))
         text += detokenizer.push(token)
     return Echo(text + detokenizer.flush(), given, offsets)

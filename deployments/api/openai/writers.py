@@ -1,14 +1,15 @@
 """A reply in OpenAI's shape, whole or as server-sent events."""
 
-import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any, Self
 
+from deployments.api.body import dump
 from deployments.api.chat.parser import Content, Piece, Reasoning, ReplyParser, ToolCall
-from deployments.api.openai.logprobs import LogprobFormat
+from deployments.api.openai.logprobs import Columns, LogprobFormat, WrittenColumns
 from deployments.api.text import Score
 from deployments.protocol import FinishReason, Logprob
 
@@ -16,8 +17,7 @@ Json = dict[str, object]
 
 DONE = "data: [DONE]\n\n"
 
-# ASCII only: some clients split lines at Unicode's other line breaks too.
-dump = json.JSONEncoder(separators=(",", ":")).encode
+_ROWS_AT_ONCE = 256  # of a prompt's log-probabilities
 
 
 def event(data: str) -> str:
@@ -45,10 +45,16 @@ class Reply:
         kind = "text_completion"
         return cls(f"cmpl-{request_id}", model_name, include_usage, kind, kind)
 
-    def whole(self, choices: list[Json], usage: Json) -> str:
-        # One call for each choice, so that a thread with a large reply lets go of the GIL.
-        head = dump(self._whole | {"usage": usage}).removesuffix("}")
-        return f'{head},"choices":[{",".join(map(dump, choices))}]}}'
+    def whole(self, choices: list[list[str]], usage: Json) -> list[str]:
+        pieces = [dump(self._whole | {"usage": usage}).removesuffix("}"), ',"choices":[']
+        for number, choice in enumerate(choices):
+            pieces += [",", *choice] if number else choice
+        return [*pieces, "]}"]
+
+    def event_around(self, choice: list[str]) -> list[str]:
+        """Return the event for a choice that is JSON already."""
+        before, _, after = self._event([], None).rpartition("[]")
+        return [f"{before}[", *choice, f"]{after}"]
 
     def choice_event(self, choice: Json) -> str:
         return self._event([choice], usage=None)
@@ -64,23 +70,34 @@ class Reply:
 
 
 class Writer(ABC):
-    """Writes one choice: `whole`, or `opening_events`, then `events`, then `closing_events`."""
+    """Writes one choice, with `keep` and then `whole`, or else as events.
+
+    A list of strings is JSON in pieces. Long pieces are shared between choices, and never joined.
+    """
 
     def __init__(self, reply: Reply, index: int, logprobs: LogprobFormat | None) -> None:
         self._reply = reply
         self._index = index
         self._logprobs = logprobs
+        self._text = ""
         # Events of plain text differ in nothing else, so the rest is serialised once.
         sample = self._event(self._text_fields("TEXT"))
         self._before_text, _, self._after_text = sample.rpartition('"TEXT"')
 
-    @abstractmethod
-    def whole(
-        self, prompt_logprobs: list[Logprob], text: str, scores: list[Score], reason: FinishReason
-    ) -> Json: ...
+    def score_prompt(self, logprobs: Iterable[Logprob], hold: Callable[[int], None]) -> None:
+        """Write the prompt's log-probabilities, once for all its choices. It can take seconds."""
+        raise NotImplementedError("only a completion echoes its prompt")
+
+    def keep(self, text: str, scores: Sequence[Score]) -> int:
+        """Add to a reply that is not streamed, and return the bytes that this takes."""
+        self._text += text
+        return len(text) + (self._kept.extend(self._columns(scores)) if scores else 0)
 
     @abstractmethod
-    def opening_events(self, prompt_logprobs: list[Logprob]) -> str: ...
+    def whole(self, reason: FinishReason) -> list[str]: ...
+
+    @abstractmethod
+    def opening_events(self) -> list[str]: ...
 
     @abstractmethod
     def events(self, text: str, scores: Sequence[Score]) -> str: ...
@@ -91,14 +108,28 @@ class Writer(ABC):
     @abstractmethod
     def _text_fields(self, text: str) -> Json: ...
 
+    @abstractmethod
+    def _columns(self, scores: Sequence[Score]) -> Columns: ...
+
+    @cached_property
+    def _kept(self) -> WrittenColumns:
+        return WrittenColumns(self._columns(()))
+
+    def _pieces(
+        self, field: list[str], reason: str | None, before: WrittenColumns | None = None
+    ) -> list[str]:
+        """Return the choice, with the log-probabilities of `before` and then those that it kept."""
+        logprobs = self._kept.pieces(before) if self._logprobs else ["null"]
+        ending = f',"finish_reason":{dump(reason)}}}'
+        return [f'{{"index":{self._index},', *field, ',"logprobs":', *logprobs, ending]
+
     def _text_event(self, text: str) -> str:
         return self._before_text + dump(text) + self._after_text if text else ""
 
-    def _event(self, fields: Json, logprobs: Json | None = None, reason: str | None = None) -> str:
-        return self._reply.choice_event(self._choice(fields, logprobs, reason))
-
-    def _choice(self, fields: Json, logprobs: Json | None, reason: str | None) -> Json:
-        return {"index": self._index, **fields, "logprobs": logprobs, "finish_reason": reason}
+    def _event(self, fields: Json, scores: Sequence[Score] = (), reason: str | None = None) -> str:
+        logprobs = self._columns(scores) if scores else None
+        choice = {"index": self._index, **fields, "logprobs": logprobs, "finish_reason": reason}
+        return self._reply.choice_event(choice)
 
 
 class ChatWriter(Writer):
@@ -114,10 +145,8 @@ class ChatWriter(Writer):
         self._parser = parser
         self._legacy = legacy
 
-    def whole(
-        self, prompt_logprobs: list[Logprob], text: str, scores: list[Score], reason: FinishReason
-    ) -> Json:
-        pieces = [*self._parser.feed(text), *self._parser.finish()]
+    def whole(self, reason: FinishReason) -> list[str]:
+        pieces = [*self._parser.feed(self._text), *self._parser.finish()]
         content = "".join(piece.text for piece in pieces if isinstance(piece, Content))
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if thought := "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)):
@@ -125,11 +154,10 @@ class ChatWriter(Writer):
         if calls := _join_calls(pieces):
             message["content"] = content or None
             message |= self._calls(calls)
-        logprobs = self._logprobs.for_chat(scores) if self._logprobs else None
-        return self._choice({"message": message}, logprobs, self._reason(reason))
+        return self._pieces([f'"message":{dump(message)}'], self._reason(reason))
 
-    def opening_events(self, prompt_logprobs: list[Logprob]) -> str:
-        return self._event({"delta": {"role": "assistant", "content": ""}})
+    def opening_events(self) -> list[str]:
+        return [self._event({"delta": {"role": "assistant", "content": ""}})]
 
     def events(self, text: str, scores: Sequence[Score]) -> str:
         pieces = self._parser.feed(text) if text else []
@@ -139,7 +167,7 @@ class ChatWriter(Writer):
             return "".join(map(self._piece_event, pieces))
         last = self._delta(pieces[-1]) if pieces else {}
         events = "".join(map(self._piece_event, pieces[:-1]))
-        return events + self._event({"delta": last}, self._logprobs.for_chat(scores))
+        return events + self._event({"delta": last}, scores)
 
     def closing_events(self, reason: FinishReason) -> str:
         events = "".join(map(self._piece_event, self._parser.finish()))
@@ -147,6 +175,9 @@ class ChatWriter(Writer):
 
     def _text_fields(self, text: str) -> Json:
         return {"delta": {"content": text}}
+
+    def _columns(self, scores: Sequence[Score]) -> Columns:
+        return self._logprobs.for_chat(scores) if self._logprobs else {}
 
     def _piece_event(self, piece: Piece) -> str:
         if isinstance(piece, Content):
@@ -194,13 +225,13 @@ def _join_calls(pieces: list[Piece]) -> list[dict[str, Any]]:
     return list(calls.values())
 
 
-@dataclass(frozen=True)
 class Echo:
-    """A prompt, as it is repeated before its answer."""
+    """A prompt, as it is repeated before each of its answers."""
 
-    text: str
-    tokens: list[int]
-    offsets: list[int]
+    def __init__(self, text: str, tokens: list[int], offsets: list[int]) -> None:
+        self.length, self.escaped = len(text), dump(text)[1:-1]
+        self.tokens, self.offsets = tokens, offsets
+        self.logprobs: WrittenColumns | None = None  # once the engine has scored it
 
 
 class CompletionWriter(Writer):
@@ -209,23 +240,24 @@ class CompletionWriter(Writer):
     ) -> None:
         super().__init__(reply, index, logprobs)
         self._echo = echo
-        self._lead = echo.text if echo else ""
 
-    def whole(
-        self, prompt_logprobs: list[Logprob], text: str, scores: list[Score], reason: FinishReason
-    ) -> Json:
-        logprobs = self._format(scores, self._echoed(prompt_logprobs))
-        return self._choice({"text": self._lead + text}, logprobs, reason)
+    def score_prompt(self, logprobs: Iterable[Logprob], hold: Callable[[int], None]) -> None:
+        assert self._echo and self._logprobs
+        echo, written = self._echo, WrittenColumns(self._columns(()))
+        rows = zip(echo.tokens, chain([None], logprobs), echo.offsets, strict=True)
+        while scores := [Score(*row) for row in islice(rows, _ROWS_AT_ONCE)]:
+            hold(written.extend(self._logprobs.for_completion(scores)))
+        echo.logprobs = written
 
-    def opening_events(self, prompt_logprobs: list[Logprob]) -> str:
-        if not self._echo:
-            return ""
-        return self._event({"text": self._lead}, self._format([], self._echoed(prompt_logprobs)))
+    def whole(self, reason: FinishReason | None) -> list[str]:
+        lead, before = (self._echo.escaped, self._echo.logprobs) if self._echo else ("", None)
+        return self._pieces(['"text":"', lead, dump(self._text)[1:]], reason, before)
+
+    def opening_events(self) -> list[str]:
+        return self._reply.event_around(self.whole(None)) if self._echo else []
 
     def events(self, text: str, scores: Sequence[Score]) -> str:
-        if scores:
-            return self._event({"text": text}, self._format(scores, []))
-        return self._text_event(text)
+        return self._event({"text": text}, scores) if scores else self._text_event(text)
 
     def closing_events(self, reason: FinishReason) -> str:
         return self._event({"text": ""}, reason=reason)
@@ -233,13 +265,6 @@ class CompletionWriter(Writer):
     def _text_fields(self, text: str) -> Json:
         return {"text": text}
 
-    def _echoed(self, prompt_logprobs: list[Logprob]) -> list[Score]:
-        if not (self._echo and self._logprobs):
-            return []
-        rows = zip(self._echo.tokens, [None, *prompt_logprobs], self._echo.offsets, strict=True)
-        return [Score(*row) for row in rows]
-
-    def _format(self, scores: Sequence[Score], echoed: list[Score]) -> Json | None:
-        if self._logprobs is None:
-            return None
-        return self._logprobs.for_completion(scores, len(self._lead), echoed)
+    def _columns(self, scores: Sequence[Score]) -> Columns:
+        shift = self._echo.length if self._echo else 0
+        return self._logprobs.for_completion(scores, shift) if self._logprobs else {}

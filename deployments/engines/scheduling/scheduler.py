@@ -127,8 +127,9 @@ class Scheduler:
             end = span.start + len(span.tokens)
             if span.start < sequence.num_ever_computed:
                 self.stats.recomputed_tokens += min(end, sequence.num_ever_computed) - span.start
-            if span.targets:
-                sequence.prompt_logprobs[span.start :] = result.prompt_logprobs
+            if span.targets:  # After a preemption, the first rows may be there already.
+                num_known = len(sequence.prompt_logprobs) - span.start
+                sequence.prompt_logprobs.extend(result.prompt_logprobs[num_known:])
             if not span.samples:
                 self._advance(sequence, end, now)
                 continue
@@ -251,17 +252,20 @@ class Scheduler:
     def _advance(self, sequence: Sequence, num_computed: int, now: float) -> None:
         filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)
         sequence.num_computed = num_computed
-        if sequence.is_caching and (filled or not sequence.num_saved):
+        if not sequence.is_caching:
+            return
+        if filled:
             if filled.stop > len(sequence.hashes):
                 self._state.hasher.extend(sequence.hashes, sequence.tokens, sequence.request.salt)
             named = range(filled.start, min(filled.stop, len(sequence.hashes)))
             self.pool.publish(sequence.blocks, sequence.hashes, named)
-            self.transfers.save(sequence, now)
+        self.transfers.save(sequence, now)
 
     def _emit(self, sequence: Sequence, result: Result) -> Delta:
         is_first = sequence.num_generated == len(sequence.request.output)
         delta = sequence.append(result.tokens)
         delta.logprobs = result.logprobs[: len(delta.tokens)]
         if is_first:
-            delta.prefill = PrefillReport(sequence.found, sequence.lookup, sequence.prompt_logprobs)
+            scores = sequence.prompt_logprobs if sequence.request.prompt_logprobs else None
+            delta.prefill = PrefillReport(sequence.found, sequence.lookup, scores)
         return delta

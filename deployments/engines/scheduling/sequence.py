@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from cache.events import Source
 from cache.hashing import BlockHash
-from deployments.protocol import Delta, Logprob, Request
+from deployments.protocol import Delta, PackedLogprobs, Request
 from router.misses import Lookup
 
 
@@ -26,7 +26,7 @@ class Sequence:
     is_caching: bool = True  # until the cache is cleared under it
     # Its cached tokens by source, as of its first admission. A preemption does not change them.
     found: dict[Source, int] = field(default_factory=dict)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
     def is_scoring(self) -> bool:

@@ -15,6 +15,7 @@ class Save:
     chunk: Chunk
     blocks: list[int]
     until: float
+    held: list[int]  # the blocks that it keeps in use
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +58,7 @@ class Transfers:
 
     def end_save(self, save: Save) -> None:
         self.num_saving -= 1
-        self._pool.release(save.blocks)
+        self._pool.release(save.held)
 
     def restore(self, sequence: Sequence, wanted: range, now: float) -> int:
         """Begin to fill a sequence's `wanted` blocks by copy, and return where that will end."""
@@ -71,9 +72,12 @@ class Transfers:
         self._pool.release(restoring.blocks[restoring.plan.start : restoring.plan.stop])
 
     def _queue_saves(self, chunks: list[Chunk], table: list[int], until: float) -> None:
-        for chunk in chunks:
-            if self._state.tiers.wants(chunk.key):
-                blocks = table[chunk.start : chunk.stop]
-                self._pool.acquire(blocks)
-                self.num_saving += 1
-                self.pending.append(Save(chunk, blocks, until))
+        wanted = list(filter(self._state.tiers.wants, chunks))
+        for chunk in wanted:
+            blocks = table[chunk.start : chunk.stop]
+            # Saves end in order, and the last holds all that comes before it. Or, if its request
+            # ended first, the chain's head could be evicted and leave this tail useless.
+            held = table[: chunk.stop] if chunk is wanted[-1] else blocks
+            self._pool.acquire(held)
+            self.num_saving += 1
+            self.pending.append(Save(chunk, blocks, until, held))

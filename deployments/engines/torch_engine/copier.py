@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from cache.chunks import Chunk
-from cache.tiers.copying import restore_chunks, save_chunk
+from cache.tiers.copying import Loaders, restore_chunks, save_chunk
 from cache.tiers.store import ChunkStore
 from deployments.engines.scheduling.scheduler import Scheduler
 from deployments.engines.scheduling.transfers import Restoring, Save
@@ -23,7 +23,7 @@ class Copier:
     ) -> None:
         self._kv, self._store, self._scheduler, self._changed = kv, store, scheduler, changed
         self._saver = ThreadPoolExecutor(1, "chunk-save")  # One, so that heads precede tails.
-        self._loaders = ThreadPoolExecutor(4, "chunk-load")
+        self._loaders = Loaders()
         pin(store.arena, kv.device)
 
     def start_pending(self) -> None:
@@ -32,7 +32,8 @@ class Copier:
             if isinstance(transfer, Save):
                 self._saver.submit(self._save, transfer, mark(self._kv.device))
             else:
-                self._loaders.submit(self._restore, transfer, mark(self._kv.device))
+                restore = partial(self._restore, transfer, mark(self._kv.device))
+                self._loaders.submit(transfer.plan, restore)
 
     def export(self, chunk: Chunk) -> bytes | None:
         """Return a chunk straight from the device, if all of it is there."""
@@ -56,7 +57,7 @@ class Copier:
 
     def close(self) -> None:
         self._saver.shutdown()
-        self._loaders.shutdown(wait=False, cancel_futures=True)
+        self._loaders.close()
 
     def _save(self, save: Save, ready: "torch.cuda.Event | None") -> None:
         try:
@@ -66,7 +67,9 @@ class Copier:
                 self._scheduler.transfers.end_save(save)
                 self._changed.notify()
 
-    def _restore(self, restoring: Restoring, ready: "torch.cuda.Event | None") -> None:
+    def _restore(
+        self, restoring: Restoring, ready: "torch.cuda.Event | None", deadline: float
+    ) -> None:
         def copy_in(frame: memoryview, chunk: Chunk, wanted: range) -> None:
             data = self._kv.view_bytes(frame, len(chunk.hashes))
             data = data[:, wanted.start - chunk.start : wanted.stop - chunk.start]
@@ -76,7 +79,7 @@ class Copier:
         copies = []
         try:
             copies = restore_chunks(
-                self._store, restoring.plan, copy_in, lambda: restoring.is_wanted
+                self._store, restoring.plan, deadline, copy_in, lambda: restoring.is_wanted
             )
         finally:
             with self._changed:

@@ -62,7 +62,7 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
         stall_seconds = settings.stall_timeout_s
         return TorchEngine(runner, state, store, limits, threads, grammars, custom, stall_seconds)
 
-    return LoadedModel(spec, tokens // settings.block_size, start)
+    return LoadedModel(spec, tokens // settings.block_size, runner.dtype, start)
 
 
 def _import_processors(settings: Settings) -> list[ProcessorFactory]:

@@ -27,6 +27,7 @@ from deployments.protocol import (
     Delta,
     EngineError,
     InvalidRequestError,
+    PackedLogprobs,
     PrefillReport,
     Request,
     UnavailableError,
@@ -79,7 +80,7 @@ class VllmEngine:
                 async for output in outputs:
                     delta = _read_delta(request, output)
                     if self._prefilling.pop(request.id, None) is not None:
-                        delta.prefill = self._end_prefill(request, output, arrival, available)
+                        delta.prefill = await self._end_prefill(request, output, arrival, available)
                     if delta.finish_reason:
                         break
                     yield delta
@@ -145,7 +146,7 @@ class VllmEngine:
         await self.check_health()
         return False
 
-    def _end_prefill(
+    async def _end_prefill(
         self, request: Request, output: Any, arrival: float, num_available: int
     ) -> PrefillReport:
         """Report on a prompt at its first token, and learn from it how quick computing is."""
@@ -155,7 +156,9 @@ class VllmEngine:
         )
         if request.prompt_logprobs:  # For these, vLLM has passed over every cache.
             rows, num_top = output.prompt_logprobs[1:], request.logprobs or 0
-            logprobs = read_logprobs(request.prompt[1:], rows, num_top)
+            logprobs = await asyncio.to_thread(
+                PackedLogprobs, read_logprobs(request.prompt[1:], rows, num_top)
+            )
             prefill = PrefillReport(prefill.found, Lookup(num_available), logprobs)
         num_computed = len(request.prompt) - prefill.cached_tokens
         if num_computed >= MIN_MEASURED_TOKENS and not record.found:
@@ -172,5 +175,5 @@ def _read_delta(request: Request, output: Any) -> Delta:
         raise EngineError(f"vLLM ended the request: {completion.finish_reason}")
     delta = Delta(list(completion.token_ids), completion.finish_reason)
     if request.logprobs is not None:
-        delta.logprobs = read_logprobs(delta.tokens, completion.logprobs, request.logprobs)
+        delta.logprobs = list(read_logprobs(delta.tokens, completion.logprobs, request.logprobs))
     return delta

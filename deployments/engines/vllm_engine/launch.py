@@ -64,7 +64,9 @@ class RunningVllm:
         cache = self.llm.vllm_config.cache_config
         num_tokens = (cache.num_gpu_blocks - 1) * cache.block_size  # vLLM keeps one for itself.
         self.num_blocks: int = num_tokens // hasher.block_size
-        self.max_context: int = self.llm.vllm_config.model_config.max_model_len
+        model = self.llm.vllm_config.model_config
+        self.max_context: int = model.max_model_len
+        self.dtype = str(model.dtype).removeprefix("torch.")
 
     def close(self) -> None:
         self._resources.close()

@@ -1,5 +1,6 @@
 """A request's fields as vLLM's, and its log-probabilities as ours."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from vllm import SamplingParams
@@ -33,10 +34,8 @@ def sampling_params(request: Request) -> SamplingParams:
     )
 
 
-def read_logprobs(tokens: list[int], rows: list[dict[int, Any]], num_top: int) -> list[Logprob]:
-    logprobs = []
+def read_logprobs(tokens: list[int], rows: list[dict[int, Any]], num_top: int) -> Iterator[Logprob]:
     for token, row in zip(tokens, rows, strict=True):
         ranked = sorted(row.items(), key=lambda item: (-item[1].logprob, item[1].rank))
         top = [(other, entry.logprob) for other, entry in ranked[:num_top]]
-        logprobs.append(Logprob(row[token].logprob, top))
-    return logprobs
+        yield Logprob(row[token].logprob, top)

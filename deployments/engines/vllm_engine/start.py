@@ -75,6 +75,7 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     try:
         digest = fingerprint(
             model_dir,
+            prefers_pickles=settings.engine_args.get("load_format") in ("pt", "npcache"),
             engine="vllm",
             dtype=settings.dtype,
             geometry=vllm.geometry.for_fingerprint(),
@@ -88,6 +89,7 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     return LoadedModel(
         ChunkSpec(digest, settings.chunk_size, vllm.geometry.bytes_per_token),
         vllm.num_blocks,
+        vllm.dtype,
         partial(VllmEngine, vllm, stall_seconds=settings.stall_timeout_s),
         vllm.close,
         vllm.geometry.problem,

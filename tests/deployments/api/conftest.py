@@ -4,7 +4,9 @@ import httpx
 import pytest
 
 from cache.hashing import BlockHasher
+from deployments.api.admission import Budget
 from deployments.api.deadlines import Deadlines
+from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.api.served_model import ServedModel
 from tests.deployments.api.scripted import Recorder, ScriptedEngine
@@ -36,8 +38,14 @@ def deadlines():
 
 
 @pytest.fixture
-def app(engine, model, observer, max_context, deadlines):
-    return create_app(engine, replace(model, max_context=max_context), observer, deadlines)
+def budget():
+    return Budget()
+
+
+@pytest.fixture
+def app(engine, model, observer, max_context, deadlines, budget):
+    model = replace(model, max_context=max_context)
+    return create_app(Services(engine, model, observer, deadlines, budget))
 
 
 @pytest.fixture

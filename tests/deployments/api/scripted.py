@@ -5,7 +5,7 @@ import json
 import math
 from dataclasses import replace
 
-from deployments.protocol import Delta, Logprob, Start
+from deployments.protocol import Delta, Logprob, PackedLogprobs, Start
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -53,7 +53,7 @@ class ScriptedEngine:
                 if at == 0:
                     scored = request.prompt[1:] if request.prompt_logprobs else []
                     scores = [score(token, request.logprobs) for token in scored]
-                    delta.start = replace(self.start, prompt_logprobs=scores)
+                    delta.start = replace(self.start, prompt_logprobs=PackedLogprobs(scores))
                 yield delta
                 await asyncio.sleep(0)  # Lets other choices in between.
             if isinstance(self.then, Exception):

@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from deployments.api.body import MAX_BODY_BYTES
+from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.protocol import OverloadedError
 from deployments.proxy import Bounded
@@ -123,7 +124,11 @@ async def test_the_proxy_stops_reading_at_the_limit_and_drops_a_stalled_client(i
 
 
 async def test_a_full_server_refuses_before_it_parses_or_tokenises(engine, model, observer):
-    transport = httpx.ASGITransport(create_app(engine, model, observer, is_full=lambda: True))
+    async def refuse():
+        raise OverloadedError
+
+    app = create_app(Services(engine, model, observer, wait_for_room=refuse))
+    transport = httpx.ASGITransport(app)
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
         response = await http.post(COMPLETIONS, content=b"not even JSON", headers=JSON)
     assert (response.status_code, observer.outcomes) == (429, [("completions", 429)])

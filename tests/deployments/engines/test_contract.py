@@ -230,7 +230,7 @@ async def test_log_probabilities_equal_transformers_on_a_cache_hit_too(replica):
     for _ in range(2):
         request = make_request(HASHER, prompt, 4, logprobs=3, prompt_logprobs=True)
         deltas = [delta async for delta in replica.engine.generate(request)]
-        rows = deltas[0].prefill.prompt_logprobs + [row for d in deltas for row in d.logprobs]
+        rows = [*deltas[0].prefill.prompt_logprobs, *(row for d in deltas for row in d.logprobs)]
         for token, row, truth in zip(tokens[1:], rows, expected[:-1], strict=True):
             assert row.value == pytest.approx(float(truth[token]), abs=2e-3)
             assert [other for other, _ in row.top] == truth.topk(3).indices.tolist()

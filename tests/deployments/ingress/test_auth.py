@@ -2,6 +2,7 @@
 
 import httpx
 import pytest
+from starlette.responses import Response
 
 from deployments.config import ADMIN_KEY, API_KEY, Settings, StartupError, parse_settings
 from deployments.ingress.auth import Keys, protect
@@ -16,6 +17,8 @@ def guarded(app, deadlines, monkeypatch):
     def build(keys, address="127.0.0.1"):
         for variable, value in keys.items():
             monkeypatch.setenv(variable, value)
+        for method, path in [("GET", "/slots"), ("POST", "/health"), ("PUT", "/new")]:
+            app.add_route(path, lambda request: Response(status_code=404), [method])
         protect(app, Keys(), deadlines)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{address}")
 

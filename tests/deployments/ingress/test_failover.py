@@ -28,6 +28,9 @@ class Replicas:
             yield Delta([token], "length" if token + 1 == request.max_tokens else None, start)
         raise ReplicaError(name, error())
 
+    async def wake(self):
+        pass
+
     def ready(self):
         return frozenset(self.names)
 

@@ -9,7 +9,7 @@ import torch
 
 from cache.chunks import Chunk, Restore
 from cache.events import Source
-from cache.tiers.copying import restore_chunks, save_chunk
+from cache.tiers.copying import Loaders, restore_chunks, save_chunk
 from deployments.engines.staging import mark, pin, side_stream
 from deployments.engines.vllm_engine.connector.blocks import KVBlocks
 from deployments.engines.vllm_engine.connector.remote import TierCalls
@@ -52,7 +52,7 @@ class CopyWorker:
     def __init__(self, kv: KVBlocks, store: TierCalls, rank: int) -> None:
         self._kv, self._remote, self._rank = kv, store, rank
         self._saver = ThreadPoolExecutor(1, "chunk-save")  # One, so that heads precede tails.
-        self._loaders = ThreadPoolExecutor(4, "chunk-load")
+        self._loaders = Loaders()
         self._saving: dict[str, Future[None]] = {}
         self._loading: dict[str, Future[list[int]]] = {}
 
@@ -60,7 +60,8 @@ class CopyWorker:
         """Call once the step's forward pass has been launched."""
         ready = mark(self._kv.device) if jobs.loads or jobs.saves else None
         for job in jobs.loads:
-            self._loading[job.vllm_id] = self._loaders.submit(self._load, self._store, job, ready)
+            load = partial(self._load, self._store, job, ready)
+            self._loading[job.vllm_id] = self._loaders.submit(job.plan, load)
         for chunk, blocks in jobs.saves:
             copy_out = partial(self._copy_out, blocks, ready)
             self._saver.submit(save_chunk, self._store, chunk, time.monotonic(), copy_out)
@@ -92,13 +93,15 @@ class CopyWorker:
         with side_stream(self._kv.device, ready):
             return self._kv.copy_out(blocks, frame)
 
-    def _load(self, remote: TierCalls, job: LoadJob, ready: "torch.cuda.Event | None") -> list[int]:
+    def _load(
+        self, remote: TierCalls, job: LoadJob, ready: "torch.cuda.Event | None", deadline: float
+    ) -> list[int]:
         def copy_in(frame: memoryview, chunk: Chunk, wanted: range) -> None:
             blocks = job.blocks[wanted.start : wanted.stop]
             with torch.inference_mode(), side_stream(self._kv.device, ready):
                 self._kv.copy_in(blocks, frame, len(chunk.hashes), wanted.start - chunk.start)
 
-        copies = restore_chunks(_LoadStore(remote, job.vllm_id), job.plan, copy_in)
+        copies = restore_chunks(_LoadStore(remote, job.vllm_id), job.plan, deadline, copy_in)
         if self._rank == 0:
             remote.restored(job.request_id, range(job.plan.start, job.plan.stop), copies)
         num_filled = job.plan.start + sum(num_blocks for _, num_blocks, _ in copies)

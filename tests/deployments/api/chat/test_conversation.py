@@ -118,7 +118,8 @@ def test_reasoning_is_given_under_both_its_names():
 
     writer = ChatWriter(Reply.for_chat("id", "m", False), 0, None, Parser(), legacy=False)
     expected = {"reasoning_content": "Hm.", "reasoning": "Hm."}
-    message = writer.whole([], "Yes", [], "stop")["message"]
+    writer.keep("Yes", [])
+    message = json.loads("".join(writer.whole("stop")))["message"]
     assert message == {"role": "assistant", "content": "Yes", "refusal": None} | expected
     events = writer.events("Yes", []).split("data: ")[1:]
     assert [json.loads(e)["choices"][0]["delta"] for e in events] == [expected, {"content": "Yes"}]

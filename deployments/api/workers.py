@@ -1,0 +1,54 @@
+"""Threads for work that grows with a client's input. Large work never waits with small work."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar
+from typing import TypeVar
+
+from deployments.api.admission import Ticket, checkpoint, current_ticket
+
+T = TypeVar("T")
+
+_SIZES = (32 * 2**10, 2**20)  # in bytes of input: the most that is small, and that is medium
+_THREADS = {"small": 2, "medium": 4, "large": 2}
+
+_may_compile: ContextVar[bool] = ContextVar("may_compile", default=True)
+
+
+class _NeedsGrammarPoolError(Exception):
+    pass
+
+
+def before_compiling() -> None:
+    """Call before compiling a grammar, which can be slow however small its schema is.
+
+    On any thread but those for grammars this ends the work, which is then started again on one.
+    """
+    checkpoint()
+    if not _may_compile.get():
+        raise _NeedsGrammarPoolError
+
+
+class Workers:
+    """The queues are bounded by the budget, since every request in them holds a part of it."""
+
+    def __init__(self) -> None:
+        self._by_size = [ThreadPoolExecutor(n, f"{name}-work") for name, n in _THREADS.items()]
+        self._grammars = ThreadPoolExecutor(2, "grammar-work")
+
+    async def run(self, ticket: Ticket, size: int, work: Callable[[], T]) -> T:
+        """If this is cancelled, the work never starts, or stops at its next checkpoint."""
+        try:
+            return await self._run_on(self._by_size[bisect_left(_SIZES, size)], ticket, work)
+        except _NeedsGrammarPoolError:
+            return await self._run_on(self._grammars, ticket, work)
+
+    def _run_on(
+        self, pool: ThreadPoolExecutor, ticket: Ticket, work: Callable[[], T]
+    ) -> asyncio.Future[T]:
+        context = Context()
+        context.run(current_ticket.set, ticket)
+        context.run(_may_compile.set, pool is self._grammars)
+        return asyncio.wrap_future(pool.submit(context.run, work))
