@@ -1,6 +1,8 @@
-"""Is each limit refused within a second, and under a memory cap? `python -m benchmarks.limits`
+"""What can a client do to the server, and to other clients? `python -m benchmarks.limits`
 
-Arguments are settings: with `ingresses=2`, requests pass through Serve's proxy.
+First each limit must be refused within a second. Then heavy but legal requests run all at once,
+beside a steady stream. Arguments are settings: with `ingresses=2`, requests pass through Serve's
+proxy.
 """
 
 import json
@@ -16,6 +18,7 @@ from itertools import repeat
 
 import psutil
 
+from benchmarks.pressure import survives_pressure
 from benchmarks.server import Server, serve_run
 
 MIB = 2**20
@@ -34,6 +37,8 @@ def cases() -> Iterator[Case]:
         "8 million lists": {"prompt": [[]] * 8 * MIB},
         "8 million tokens": {"prompt": [1] * 8 * MIB},
         "30 MiB of text": {"prompt": "a b " * (30 * MIB // 4)},
+        "2.5 MB of spaces": {"prompt": " " * 2_500_000},
+        "30 MB of dashes": {"prompt": "-" * 30_000_000},
         "100,000 prompts": {"prompt": ["a"] * 100_000},
         "100,000 messages": {"messages": [{"role": "user", "content": "a"}] * 100_000},
         "n of a million": {"n": MIB},
@@ -90,10 +95,15 @@ def measure(server: Server, case: Case) -> bool:
 
 def main() -> None:
     given = dict(argument.split("=", 1) for argument in sys.argv[1:])
-    with serve_run(None, **({"replicas": "1", "kv_cache_tokens": "8192"} | given)) as server:
+    with serve_run(
+        None, **({"kv_cache_tokens": "32768", "log_requests": "false"} | given)
+    ) as server:
         server.complete("Hello").raise_for_status()
         passed = [measure(server, case) for case in cases()]
+        has_survived = survives_pressure(server)
         server.complete("Hello").raise_for_status()
+    if not has_survived:
+        sys.exit("The heavy requests were too much for the server.")
     if not all(passed):
         sys.exit(f"Not every limit was refused within {MAX_SECONDS} s and {MAX_GROWTH_MIB} MiB.")
 

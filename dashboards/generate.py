@@ -22,7 +22,7 @@ def _number(panel: Number) -> stat.Panel:
         steps = [models.Threshold(None, "green"), models.Threshold(panel.red_from, "red")]
     return (
         stat.Panel()
-        .span(6)
+        .span(4)
         .height(4)
         .with_target(prometheus.Dataquery().ref_id("A").expr(panel.query).instant())
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))

@@ -76,15 +76,17 @@ class Budget:
 class Hold:
     """Memory that a request holds for one purpose. Safe to use from any thread."""
 
-    def __init__(self, budget: Budget, purpose: str, advice: str) -> None:
+    def __init__(self, ticket: "Ticket", purpose: str, advice: str) -> None:
         self.size = 0
-        self._budget, self._purpose, self._advice = budget, purpose, advice
+        self._ticket, self._budget = ticket, ticket.budget
+        self._purpose, self._advice = purpose, advice
         self._is_closed = False
 
     def check(self, num_bytes: int) -> None:
-        """Refuse what would not fit even on an idle server."""
-        if num_bytes > (most := self._budget.max_bytes() // 2):
-            message = f"{self._purpose} would take more than {most / 2**20:g} MiB. {self._advice}"
+        """Refuse a size that would not fit even if this request were the only one."""
+        beside = sum(hold.size for hold in self._ticket.holds) - self.size
+        if num_bytes > (most := (self._budget.max_bytes() - beside) // 2):
+            message = f"{self._purpose} would take more than {most / 2**20:.3g} MiB. {self._advice}"
             raise ApiError(message, status=413, code="too_large")
 
     def add(self, num_bytes: int) -> None:
@@ -114,9 +116,10 @@ class Ticket:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.body = Hold(budget, "The body", "Send less.")
-        self.prompts = Hold(budget, "The prompts and choices", "Send fewer at a time.")
-        self.reply = Hold(budget, "The unsent reply", "Ask for less, or read it as a stream.")
+        self.body = Hold(self, "The body", "Send less.")
+        self.prompts = Hold(self, "The prompts and choices", "Send fewer at a time.")
+        self.reply = Hold(self, "The unsent reply", "Ask for less, or read it as a stream.")
+        self.holds = self.body, self.prompts, self.reply
         self.is_closed = False
 
     def __enter__(self) -> Self:
@@ -125,7 +128,7 @@ class Ticket:
 
     def __exit__(self, *_: object) -> None:
         self.is_closed = True
-        for hold in self.body, self.prompts, self.reply:
+        for hold in self.holds:
             hold.close()
         self.budget.end_request(self)
 

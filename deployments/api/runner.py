@@ -80,7 +80,7 @@ class JobRunner:
             asyncio.LifoQueue()
         )
         self.headers: dict[str, str] = {}  # They say where the first prompt to be answered ran.
-        self._num_cached = 0
+        self._num_cached, self._num_unfinished = 0, len(self._choices)
         self._wholes: dict[str, list[str]] = {}  # by request id
         self._unsent: list[str] = []
         self._unsent_bytes = 0
@@ -101,7 +101,7 @@ class JobRunner:
                 self._has_news.clear()
                 pieces, size, has_ended = self._unsent, self._unsent_bytes, running.done()
                 self._unsent, self._unsent_bytes = [], 0
-                if has_ended and not running.exception():
+                if not self._num_unfinished:
                     return await emit(
                         [*pieces, self._job.reply.closing_events(self._usage())], True
                     )
@@ -154,6 +154,7 @@ class JobRunner:
             self._queue([writer.closing_events(reason)], 0)
         else:
             self._wholes[choice.request.id] = writer.whole(reason)
+        self._num_unfinished -= 1
 
     async def _begin(self, choice: Choice, request: Request) -> tuple[Generation, str]:
         """Read the first delta. The first prompt decides on a 429, and the rest wait for room."""

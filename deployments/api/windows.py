@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from deployments.api.admission import charge, checkpoint
 
@@ -37,14 +38,13 @@ class _Window:
             *(bisect_left(numbers, at, key=lambda n: self.span(n)[1]) for at in (first, last))
         )
 
-    def restart_point(self) -> int:
-        """Return where the next window begins: at a word if possible, and else at a token."""
+    def restart_point(self, may_cut_words: bool) -> int | None:
+        """Return where the next window can begin: between two words, or else two tokens."""
         numbers = self.between(self.stop - 2 * _OVERLAP, self.stop - _OVERLAP)
         words = self._encoding.word_ids
-        word_ends = (n for n in reversed(numbers) if words[n : n + 1] != words[n + 1 : n + 2])
-        if not numbers:
-            return self.stop - _OVERLAP
-        return self.span(next(word_ends, numbers[-1]))[1]
+        ends = [n for n in numbers if words[n : n + 1] != words[n + 1 : n + 2]]
+        ends = ends or (list(numbers) if may_cut_words else [])
+        return self.span(ends[-1])[1] if ends else None
 
 
 def encode(
@@ -73,18 +73,28 @@ def _parts(tokenizer: Tokenizer, text: str) -> Iterator[tuple[_Window, range]]:
     """Yield each window with those of its tokens that count."""
     window, first = _Window(tokenizer, text, 0, WINDOW), 0
     while window.stop < len(text):
-        following = _Window(tokenizer, text, window.restart_point(), WINDOW)
-        shared = window.stop - _OVERLAP + _MARGIN, window.stop - _MARGIN
-        ours, theirs = window.between(*shared), following.between(*shared)
-        if len(ours) > 1 and _describe(window, ours) == _describe(following, theirs):
-            yield window, range(first, ours.start)
-            window, first = following, theirs.start
+        if seam := _find_seam(tokenizer, text, window):
+            end, following, start = seam
+            yield window, range(first, end)
+            window, first = following, start
         else:  # The tokens here depend on text before the overlap, so the window has to grow.
             length = 2 * (window.stop - window.start)
             charge(length * _BYTES_PER_CHAR)
             window = _Window(tokenizer, text, window.start, length)
             charge(-length * _BYTES_PER_CHAR)
     yield window, range(first, len(window.ids))
+
+
+def _find_seam(tokenizer: Tokenizer, text: str, window: _Window) -> tuple[int, _Window, int] | None:
+    """Return the next window, between the numbers that one token has in this window and in that."""
+    # A sequence is BPE's if each pair of neighbours is. Other models look at a whole word.
+    if (start := window.restart_point(isinstance(tokenizer.model, BPE))) is None:
+        return None
+    following = _Window(tokenizer, text, start, WINDOW)
+    shared = window.stop - _OVERLAP + _MARGIN, window.stop - _MARGIN
+    ours, theirs = window.between(*shared), following.between(*shared)
+    agree = len(ours) > 1 and _describe(window, ours) == _describe(following, theirs)
+    return (ours.start, following, theirs.start) if agree else None
 
 
 def _describe(window: _Window, numbers: range) -> list[tuple[int, tuple[int, int]]]:

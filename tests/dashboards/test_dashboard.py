@@ -35,7 +35,7 @@ def test_the_first_screen_shows_health_and_the_cache():
         panel["title"] for panel in PANELS if panel["gridPos"]["y"] + panel["gridPos"]["h"] <= 20
     }
     assert first >= {"Hit rate", "Time to first token", "Misses by cause", "Evictions"}
-    assert first >= {"Single-token saves", "Replicas missing"}
+    assert first >= {"Single-token saves", "Short saves", "Replicas missing"}
 
 
 def test_each_panel_has_a_unit_a_sentence_and_the_chosen_data_source():

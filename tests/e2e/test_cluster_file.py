@@ -1,4 +1,4 @@
-"""gpu.yaml, with only model, device, sizes and port changed, serves through `serve run FILE`."""
+"""gpu.yaml, with a small model on a CPU, serves through `serve run FILE`."""
 
 import pytest
 import yaml
@@ -7,8 +7,6 @@ from huggingface_hub.constants import HF_HOME
 from benchmarks.server import SERVE, cached_tokens, free_port, run_server, wait_until
 from deployments.startup.private_ray import ENVIRONMENT
 from tests.resources import MODEL, ROOT
-
-pytestmark = pytest.mark.vllm
 
 SMALL = {
     "model": MODEL,
@@ -35,6 +33,7 @@ def private_environment(home):
     }
 
 
+@pytest.mark.vllm
 def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path):
     config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
     config["applications"][0]["args"] |= SMALL
@@ -54,3 +53,20 @@ def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path
         assert wait_until(lambda: list((tmp_path / "cache/warmslot").rglob("*.wskv")))
         ours = [process for process in server.processes() if "ServeReplica" in process.name()]
         assert {process.environ()["RAY_SERVE_USE_GRPC_BY_DEFAULT"] for process in ours} == {"1"}
+
+
+def test_serves_own_scaling_is_honoured_from_zero_replicas_and_back_to_zero(tmp_path):
+    config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
+    delays = {"downscale_delay_s": 3, "look_back_period_s": 2, "metrics_interval_s": 0.5}
+    scaling = {"min_replicas": 0, "max_replicas": 1, **delays}
+    [application] = config["applications"]
+    application["args"] = SMALL | {"engine": "torch", "replicas": 2}
+    application["deployments"] = [{"name": "Replica", "autoscaling_config": scaling}]
+    port = config["http_options"]["port"] = free_port()
+    (file := tmp_path / "zero.yaml").write_text(yaml.safe_dump(config))
+    with run_server([SERVE, "run", file], port, private_environment(tmp_path)) as server:
+        assert (server.replicas(), server.metric("replicas", state="wanted")) == ([], 0)
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1024
+        assert server.complete("Hello", 4).json()["usage"]["completion_tokens"] == 4
+        wait_until(lambda: server.metric("replicas", state="ready") == 0, 120)  # Scrapes and all.
+        assert server.http.get("/health").status_code == 200

@@ -94,6 +94,7 @@ def test_every_query_of_the_dashboard_has_data_with_default_variables(empty_serv
         }
         assert [title for title, answers in shown.items() if not all(answers)] == []
         assert shown["Replicas missing"] == shown["Single-token saves"] == [[0]]
+        assert shown["Short saves"] == [[0]]
         assert 0 < shown["Hit rate"][0][0] < 1
         assert sum(shown["Evictions"][0]) > 0
         assert shown["Tokens in a save"] == [[pytest.approx(32, rel=0.2)]]

@@ -1,9 +1,12 @@
-"""SIGKILL under traffic, on both engines."""
+"""Replicas that are killed under traffic, on both engines, or that freeze."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import httpx
 import psutil
+import pytest
 
 from benchmarks.server import cached_tokens, wait_until
 from tests.e2e.prompts import home, prompt, text
@@ -41,3 +44,38 @@ def test_streams_survive_a_killed_replica_whose_entries_are_then_gone(empty_serv
         assert cached_tokens(again) == 0
     wait_until(lambda: len({r["id"] for r in server.replicas()} - {home(warm)}) == 2, 240)
     wait_until(lambda: server.metric("kv_blocks", state="in_use") == 0)
+
+
+@pytest.mark.parametrize("either_server", ["torch"], indirect=True)
+def test_a_frozen_replica_is_killed_and_replaced_and_a_new_ingress_serves_meanwhile(either_server):
+    server = either_server
+    frozen, other = server.replicas()
+    process = psutil.Process(frozen["pid"])
+    process.suspend()
+    try:
+        wait_until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    assert wait_until(lambda: f"{frozen['id']} gets no more requests: " in server.log)
+
+    def ingresses():
+        return [p for p in server.processes() if p.name().endswith(":Ingress")]
+
+    wait_until(lambda: len(server.replicas()) == 2, 240)
+    [down] = [psutil.Process(r["pid"]) for r in server.replicas() if r["id"] != other["id"]]
+    down.suspend()  # The new ingress cannot reach it.
+    try:
+        ingresses()[0].kill()
+        wait_until(lambda: not server.is_ready())
+        wait_until(lambda: is_serving(server), 240)
+        assert server.http.get("/health").status_code == 200
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            down.resume()
+    wait_until(lambda: len(server.replicas()) == 2, 240)
+
+
+def is_serving(server):
+    with suppress(httpx.TransportError):
+        return server.complete([5]).status_code == 200

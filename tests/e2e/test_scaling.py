@@ -1,5 +1,6 @@
 """Autoscaling, overload and two ingresses, on one server."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,10 +16,17 @@ from tests.e2e.streams import read_stream
 
 
 @pytest.fixture(scope="module")
-def server():
+def log_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("log") / "requests.jsonl"
+
+
+@pytest.fixture(scope="module")
+def server(log_file):
     scaling = {"target_requests": 2, "scale_up_delay_s": 2, "scale_down_delay_s": 6}
     sizes = {"max_running": 4, "max_queued": 4, "chunk_size": 32, "kv_cache_tokens": 8192}
-    with serve_run(replicas=1, max_replicas=2, ingresses=2, **scaling, **sizes) as server:
+    with serve_run(
+        replicas=1, max_replicas=2, ingresses=2, request_log=log_file, **scaling, **sizes
+    ) as server:
         server.http.headers["connection"] = "close"  # Each request may reach either ingress.
         yield server
 
@@ -55,6 +63,23 @@ def test_beyond_the_queue_replies_are_429_and_any_ingress_has_the_totals(server)
     for _ in range(6):
         assert server.metric("requests_total") == 24
         assert server.metric("requests_total", status="429") == len(refused)
+
+
+def test_the_log_file_has_a_line_of_pure_json_for_each_request_of_either_ingress(server, log_file):
+    def send(name):
+        body = {"prompt": [5] * (name % 2), "max_tokens": 1}  # Every other one is refused.
+        return server.http.post("/v1/completions", json=body, headers={"x-request-id": f"n{name}"})
+
+    def logged():
+        lines = map(json.loads, log_file.read_text().splitlines())
+        return {line["id"]: line["outcome"] for line in lines if line["id"].startswith("n")}
+
+    assert [send(name).status_code for name in range(30)] == [400, 200] * 15
+    assert server.http.get("/api/tags").status_code == 404
+    wait_until(lambda: len(logged()) == 30)
+    assert [logged()[f"n{name}"] for name in range(30)] == ["refused", "length"] * 15
+    for reason, number in ("invalid_request", 15), ("unknown_route", 1):
+        assert server.metric("refused_requests_total", reason=reason) == number
 
 
 def test_scaling_up_and_down_loses_no_request_and_no_conversation(server):

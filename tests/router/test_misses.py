@@ -1,9 +1,19 @@
 """A low hit rate tells workload, cache size, routing and a stale index apart."""
 
+from collections import Counter
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cache.hashing import BlockHasher, count_held
+from deployments.replay.readers import read_trace
+from deployments.replay.simulation.scenario import Scenario
+from deployments.replay.simulation.simulator import simulate
 from router.evictions import Evictions
+from router.misses import Lookup, attribute
+from router.policy import Prompt
+from tests.resources import public_data
 from tests.router.cluster import ToyCluster
 from tests.toy import letters
 
@@ -64,10 +74,48 @@ def test_causes_add_up_to_the_computed_tokens(traffic):
         assert min(start.missed.values()) > 0
 
 
-def test_the_memory_of_evictions_is_bounded():
-    evictions = Evictions(horizon=10)
-    for block in range(100):
-        evictions.add([block])
-    remembered = [block for block in range(100) if block in evictions]
-    assert 10 <= len(remembered) <= 20
-    assert remembered == list(range(remembered[0], 100))
+def test_a_prefix_on_a_full_replica_is_misrouted():
+    cluster = ToyCluster()
+    home, _, _ = cluster.run(PROMPT)
+    hashes = cluster.replicas[home].hasher.hash(PROMPT)
+    decision = cluster.router.decide(Prompt("next", hashes, 67, avoid=frozenset([home])), 1)
+    assert attribute(67, 0, Lookup(), decision.prediction, 16) == {"misrouted": 64, "partial": 3}
+
+
+@pytest.mark.parametrize(("capacity", "horizon"), [(0, 4096), (1024, 16384)])
+def test_the_memory_of_evictions_is_bounded_and_grows_with_the_fleet(
+    monkeypatch, capacity, horizon
+):
+    monkeypatch.setattr("router.evictions.MIN_HORIZON", 4096)
+    evictions, blocks = Evictions(), BlockHasher(1).hash(range(70_000))
+    evictions.fit(capacity)
+    for start in range(0, len(blocks), 100):
+        evictions.add(blocks[start : start + 100])
+    assert all(block in evictions for block in blocks[-horizon:])
+    forgotten = blocks[: -2 * horizon - 3 * 2100]
+    assert sum(block in evictions for block in forgotten) < len(forgotten) / 500
+
+
+def test_on_mooncakes_chats_few_evicted_tokens_are_called_new(monkeypatch):
+    """The trace's blocks are 32 times the default size, so the horizons are cut to match."""
+    for module in "router.evictions", "router.history":
+        monkeypatch.setattr(f"{module}.MIN_HORIZON", 250_000 // 32)
+    monkeypatch.setattr("router.evictions._BATCH", 64)
+    counts, ever_evicted, add, reach = Counter(), set(), Evictions.add, Evictions.reach
+
+    def add_to_both(self, blocks):
+        ever_evicted.update(blocks)
+        add(self, blocks)
+
+    def compare(self, prompt, num_held, width):
+        found, truth = (
+            reach(self, prompt, num_held, width),
+            count_held(prompt, ever_evicted, num_held),
+        )
+        counts.update(evicted=truth - num_held, wrong=abs(truth - found))
+        return found
+
+    monkeypatch.setattr(Evictions, "add", add_to_both)
+    monkeypatch.setattr(Evictions, "reach", compare)
+    simulate(read_trace(public_data("mooncake/conversation.jsonl")), Scenario())
+    assert counts["wrong"] < 0.05 * counts["evicted"]

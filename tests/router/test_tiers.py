@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -43,3 +44,34 @@ def test_a_much_slower_replica_is_avoided():
     for name, seconds in zip("012", (5e-3, 1e-3, 1e-3), strict=True):
         cluster.router.replicas[name].rates = Rates(seconds)
     assert "0" not in {cluster.send([token] * 1000)[0] for token in range(4)}
+
+
+@pytest.mark.parametrize(("peer_seconds", "predicted"), [(1e-4, 1024), (0.1, 0)])
+def test_a_pull_that_is_slower_than_computing_is_not_counted_on(peer_seconds, predicted):
+    cluster = ToyCluster()
+    home, _, _ = cluster.run(CHAT)
+    for index in cluster.router.replicas.values():
+        index.rates = Rates(1e-3, peer=peer_seconds)
+    hashes = cluster.replicas["0"].hasher.hash(CHAT)
+    decision = cluster.router.decide(Prompt("next", hashes, 1025, avoid=frozenset([home])), 1)
+    assert (decision.predicted_tokens, bool(decision.peer)) == (predicted, bool(predicted))
+
+
+@pytest.mark.parametrize(("ram_seconds", "predicted"), [(1e-4, 1024), (0.1, 0)])
+def test_nor_is_a_tier_that_is(ram_seconds, predicted):
+    cluster = ToyCluster(1, ram_chunks=8)
+    cluster.run(CHAT)
+    cluster.replicas["0"].pool.evict(100)
+    cluster.deliver_events()
+    assert decide(cluster, Rates(1e-3, ram=ram_seconds)).predicted_tokens == predicted
+
+
+def test_all_who_hold_a_prefix_share_its_pulls():
+    cluster = ToyCluster(4)
+    for name in "012":
+        cluster.replicas[name].run(CHAT)
+    cluster.deliver_events()
+    hashes = cluster.replicas["0"].hasher.hash(CHAT)
+    prompts = [Prompt(f"r{n}", hashes, 1025, avoid=frozenset("012")) for n in range(90)]
+    holders = Counter(cluster.router.decide(prompt, 1).peer.id for prompt in prompts)
+    assert holders.keys() == set("012") and min(holders.values()) >= 15

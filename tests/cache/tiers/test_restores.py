@@ -1,7 +1,7 @@
 import pytest
 
 from cache.chunks import Peer
-from tests.toy import ToyReplica, expected_output, letters
+from tests.toy import ToyReplica, expected_output, letters, make_request
 
 
 def offloaded(*words, **options):
@@ -77,3 +77,22 @@ def test_a_pull_that_raises_is_counted_and_computed():
     assert replica.found(letters("ABCDE"), peer=Peer("holder", 4)) == {}
     assert replica.metric("kv_load_failures_total", tier="peer") == 1
     assert not replica.store.frames.references
+
+
+@pytest.mark.parametrize(("seconds", "is_learned"), [(0.0001, False), (60, True)])
+def test_a_failed_pull_counts_as_a_speed_only_if_it_was_slower_than_computing(seconds, is_learned):
+    state = ToyReplica().state
+    state.record_copies([("peer", 16, 0.1)], 0)
+    before = state.rates.read(0).peer
+    state.record_copies([("peer", 0, seconds)] * 10, 0)
+    after = state.rates.read(0)
+    assert (after.peer != before, after.beats_computing("peer")) == (is_learned, not is_learned)
+
+
+@pytest.mark.parametrize(("seconds", "num_computed"), [(0.01, 1), (100, 1025)])
+def test_a_prompt_is_queued_as_short_only_if_its_pull_is_quick(seconds, num_computed):
+    replica = ToyReplica(128)
+    replica.state.rates.computed(1000, 1.0)
+    replica.state.rates.copied("peer", 1000, seconds, 0)
+    request = make_request(replica.hasher, range(1025), peer=Peer("holder", 64))
+    assert replica.state.estimate_prefill(request, 0, 0) == pytest.approx(num_computed / 1000)

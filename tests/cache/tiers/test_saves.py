@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from cache import chunks
 from cache.events import Stored
+from cache.tiers.copying import save_chunk
 from tests.toy import ToyReplica, expected_output, letters
 
 
@@ -22,6 +23,7 @@ def test_decoding_saves_once_at_each_boundary_and_never_for_the_next_token():
     assert not replica.active
     assert saves_by_length == {length: length // 256 for length in range(250, 515)}
     assert replica.metric("kv_save_tokens_sum", tier="ram") == 512
+    assert replica.metric("kv_short_saves_total", tier="ram") == 0
     assert replica.metric("kv_single_token_saves_total", tier="ram") == 0
 
 
@@ -50,7 +52,8 @@ def test_the_saves_are_exactly_the_complete_chunks_once_each(
     assert replica.metric("kv_save_tokens_sum", tier="ram") == size * len(expected)
 
 
-def test_a_faulty_boundary_rule_shows_in_the_single_token_counter(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("block_size", "chunk_size"), [(1, 8), (16, 256)])
+def test_a_faulty_boundary_rule_shows_in_both_counters(monkeypatch, block_size, chunk_size):
     right_rule = chunks.unsaved_ranges
 
     def faulty_rule(num_saved, num_computed, chunk_size):
@@ -59,9 +62,37 @@ def test_a_faulty_boundary_rule_shows_in_the_single_token_counter(monkeypatch, t
         return right_rule(num_saved, num_computed, chunk_size) + extra
 
     monkeypatch.setattr(chunks, "unsaved_ranges", faulty_rule)
-    replica = ToyReplica(block_size=1, chunk_size=8, ram_chunks=16)
-    replica.run([1, 2, 3], 18)
+    replica = ToyReplica(64, block_size, chunk_size=chunk_size, ram_chunks=16)
+    replica.run([1, 2, 3], 2 * chunk_size + 2)
     assert replica.metric("kv_single_token_saves_total", tier="ram") == 2
+    assert replica.metric("kv_short_saves_total", tier="ram") == 2
+    assert len(replica.store.ram) == 2  # Only the whole chunks.
+
+
+@pytest.mark.parametrize("num_tokens", [1, 16, 255])
+def test_a_copy_of_less_than_a_chunk_is_counted_and_never_kept(tmp_path, num_tokens):
+    replica = ToyReplica(ram_chunks=4, disk=(10**6, tmp_path))
+    [chunk] = replica.state.planner.saves(replica.hasher.hash(range(256)), 0, 256)
+    save_chunk(replica.store, chunk, 0, lambda frame: 4 * num_tokens)
+    replica.store.close()
+    for tier in "ram", "disk":
+        assert replica.metric("kv_short_saves_total", tier=tier) == 1
+        assert replica.metric("kv_single_token_saves_total", tier=tier) == (num_tokens == 1)
+    assert (replica.store.locate(chunk.key), replica.store.frames.references) == (None, {})
+
+
+def test_a_stalled_disk_drops_only_its_own_saves(tmp_path, monkeypatch):
+    replica = ToyReplica(chunk_size=16, ram_chunks=8, slots=0, disk=(10**6, tmp_path))
+    monkeypatch.setattr(replica.store.disk, "flush", lambda: None)
+    with replica.store.disk.folder.locked():
+        for number in range(30):
+            replica.run([number] * 64)
+        assert replica.metric("kv_saves_total", tier="ram") == 120
+        assert replica.metric("kv_dropped_saves_total", tier="ram") == 0
+        assert replica.metric("kv_dropped_saves_total", tier="disk") == 120 - 16
+        replica.pool.evict(64)
+        assert replica.found([29] * 65) == {"ram": 64}
+    replica.store.close()
 
 
 def test_chunks_of_one_token_count_as_single_token_saves(tmp_path):

@@ -21,7 +21,8 @@ async def test_every_choice_is_answered_and_each_prompt_counts_once(http, engine
         assert [p["finish_reason"] for p in choices[index] if p["finish_reason"]] == ["stop"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (5, 18)
     assert usage["prompt_tokens_details"] == {"cached_tokens": 2}
-    assert [request.follows for request in engine.requests] == [None] * 2 + ["r7"] * 4
+    for prompt in fields["prompt"]:
+        assert [r.follows for r in engine.requests if r.prompt == prompt] == [None, "r7", "r7"]
     assert len({request.id for request in engine.requests}) == 6
 
 

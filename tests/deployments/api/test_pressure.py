@@ -36,6 +36,10 @@ async def test_a_batch_runs_64_prompts_at_once_and_waits_for_room(http, engine):
         async with aclosing(generate(request)) as deltas:
             async for delta in deltas:
                 in_flight.append(engine.running)
+                while len(engine.requests) + len(refused) < 64:
+                    await asyncio.sleep(0)
+                for _ in range(100):  # Time enough for any more to start.
+                    await asyncio.sleep(0)
                 yield delta
 
     engine.generate = refuse_once

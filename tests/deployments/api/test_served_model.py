@@ -9,6 +9,7 @@ from cache.hashing import BlockHasher
 from deployments.api.errors import ApiError
 from deployments.api.openai.endpoints import engine_request
 from deployments.api.served_model import ServedModel
+from deployments.api.windows import WINDOW
 from deployments.protocol import Sampling
 from tests.deployments.api.scripted import HELLO
 
@@ -83,8 +84,8 @@ def test_a_missing_or_failing_template_is_a_bad_request(folder, template, messag
 
 def test_only_the_beginning_of_a_huge_text_is_tokenised(model):
     spy = Mock(wraps=model.tokenizer)
-    assert dataclasses.replace(model, tokenizer=spy).encode("word " * 10**6, False) is None
-    assert sum(len(call.args[0][0]) for call in spy.encode_batch_fast.call_args_list) < 10_000
+    assert dataclasses.replace(model, tokenizer=spy).encode("word " * 400_000, False) is None
+    assert 0 < sum(len(call.args[0][0]) for call in spy.encode_batch.call_args_list) <= 2 * WINDOW
 
 
 def test_a_long_text_of_few_tokens_is_tokenised_whole(model):

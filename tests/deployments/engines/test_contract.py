@@ -241,7 +241,7 @@ async def test_a_grammar_shapes_the_answer_and_ends_it(replica):
     colour = {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
     options = {"additionalProperties": False, "x-guidance": {"whitespace_flexible": False}}
     schema = {"type": "object", **colour, **options}
-    sampling = Sampling(1.0, seed=3, grammar=f"prefill: %json {json.dumps(schema)}")
+    sampling = Sampling(1.0, seed=3, grammar=f"start: %json {json.dumps(schema)}")
     eos = tokenizer().eos_token_id
     tokens, _ = await answer(replica.engine, [5, 6], 40, sampling=sampling, stop_tokens={eos})
     assert tokens[-1] == eos
@@ -303,7 +303,7 @@ async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(repl
         Sampling(1.0, seed=5, repetition_penalty=1.2),
         Sampling(1.0, seed=5, frequency_penalty=1.0),
         Sampling(logit_bias={2: 100}, min_tokens=7),
-        Sampling(1.0, seed=5, grammar="prefill: /([a-z]{2} ){5}[0-9]/"),
+        Sampling(1.0, seed=5, grammar="start: /([a-z]{2} ){5}[0-9]/"),
     ],
     ids=["greedy", "seeded", "penalised", "min_tokens", "grammar"],
 )

@@ -90,7 +90,7 @@ class ReplicaMachine(RuleBasedStateMachine):
         for transfer in self.replica.scheduler.transfers.pending:
             is_save = isinstance(transfer, Save)
             held.update(
-                transfer.blocks
+                transfer.held
                 if is_save
                 else transfer.blocks[transfer.plan.start : transfer.plan.stop]
             )
@@ -114,13 +114,12 @@ class ReplicaMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_tail_outlives_its_head(self):
-        if self.replica.store.ram.capacity:
-            return  # A chunk that is being saved can outlast its head.
-        for tokens in self.conversations:
-            held = [
-                block in self.replica.pool.by_hash for block in self.replica.hasher.hash(tokens)
-            ]
-            assert held == sorted(held, reverse=True)
+        replica = self.replica
+        for chain in map(replica.hasher.hash, self.conversations):
+            on_device = [block in replica.pool.by_hash for block in chain]
+            in_ram = [key in replica.store.ram for key in replica.state.planner.keys(chain)]
+            for held in on_device, in_ram:
+                assert held == sorted(held, reverse=True)
 
     def teardown(self):
         if not hasattr(self, "replica"):

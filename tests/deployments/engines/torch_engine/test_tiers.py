@@ -106,6 +106,20 @@ async def test_a_request_that_waits_for_a_load_holds_up_nobody(silent_peer, monk
     await waiting
 
 
+async def test_pulls_that_hang_hold_up_no_restore_from_ram(silent_peer, monkeypatch):
+    monkeypatch.setattr("cache.chunks._MIN_PATIENCE", 3600)
+    engine, asked, answered = silent_peer
+    await generate(engine, PROMPT[:17], 1)
+    await engine.clear()
+    pulling = [generate(engine, [n] * 17, 1, peer=Peer("silent", 1)) for n in range(6)]
+    waiting = asyncio.gather(*pulling)
+    await asyncio.to_thread(asked.wait)
+    _, prefill = await asyncio.wait_for(generate(engine, PROMPT[:17], 1), 120)
+    assert (prefill.found, waiting.done()) == ({"device": 0, "ram": 16}, False)
+    answered.set()
+    await waiting
+
+
 async def test_a_load_that_never_ends_is_given_up_for_computing(silent_peer, monkeypatch):
     monkeypatch.setattr("cache.chunks._MIN_PATIENCE", 0.05)
     engine, _, _ = silent_peer

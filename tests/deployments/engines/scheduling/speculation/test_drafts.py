@@ -1,3 +1,5 @@
+import sys
+
 from cache.events import Stored
 from deployments.engines.scheduling.speculation.drafts import Drafter
 from deployments.engines.scheduling.speculation.suffixes import RecentOutputs, SuffixIndex
@@ -56,3 +58,21 @@ def test_rejected_drafts_reach_no_hash_event_or_chunk():
         assert [block for event in events for block in event.hashes] == expected
     replica.pool.evict(128)
     assert replica.found(prompt + expected_output(prompt, 145), 5) == {"ram": 204}
+
+
+def test_the_python_that_drafting_runs_does_not_grow_with_the_prompt():
+    def count_lines(length):
+        lines, index, prompt = [], SuffixIndex(), [*range(length), 5, 6]
+
+        def trace(frame, event, argument):
+            lines.append(event)
+            return trace
+
+        sys.settrace(trace)
+        index.extend(prompt)
+        found = index.find(index.text)
+        sys.settrace(None)
+        assert [index.text[occurrence.next] for occurrence in found] == [7]
+        return len(lines)
+
+    assert count_lines(100_000) == count_lines(100)

@@ -1,0 +1,210 @@
+"""The fleet, with toy replicas in place of Ray's."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from cache.hashing import BlockHasher
+from deployments.config import Settings
+from deployments.ingress import fleet as fleet_module
+from deployments.ingress.failover import Failover
+from deployments.ingress.fleet import Fleet
+from deployments.ingress.metrics import IngressMetrics
+from deployments.protocol import (
+    Delta,
+    EngineError,
+    OverloadedError,
+    SilentError,
+    Start,
+    UnavailableError,
+)
+from router.messages import Load
+from tests.toy import ToyReplica, letters, make_request
+
+
+async def eventually(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+class Control:
+    """A replica's end of the control calls. A test decides what goes wrong with them."""
+
+    def __init__(self):
+        self.state, self.load = ToyReplica().state, Load()
+        self.error = None
+        self.before_failing = lambda: asyncio.sleep(0)
+        self.num_polls = 0
+        self.was_complete = self.is_killed = False
+
+    async def call(self, method, *args, timeout=5):
+        self.num_polls += method == "poll"
+        if self.error:
+            await self.before_failing()
+            raise self.error
+        if method == "note_complete":
+            self.was_complete |= args[0]
+            return self.was_complete
+        return self.state.update(*args, self.load, 0) if method == "poll" else {"max_context": 99}
+
+    def kill(self):
+        self.is_killed = True
+
+
+class Calls:
+    """Each generation sends what the test puts in its replica's queue."""
+
+    def __init__(self):
+        self.queues = {name: asyncio.Queue() for name in "ab"}
+        self.sent, self.cut, self.num_wakes = [], [], 0
+
+    async def stream(self, replica_id, method, request, *args):
+        self.sent.append((replica_id, request))
+        while isinstance(item := await self.queues[replica_id].get(), Delta):
+            yield item
+        raise item
+
+    def cut_silent(self, replica_id, seconds):
+        self.cut.append(replica_id)
+        return False
+
+    async def wake(self):
+        self.num_wakes += 1
+
+
+@pytest.fixture
+def calls():
+    return Calls()
+
+
+@pytest.fixture
+def controls():
+    return {name: Control() for name in "ab"}
+
+
+@pytest.fixture
+async def new_fleet(calls, monkeypatch):
+    monkeypatch.setattr(fleet_module, "_POLL_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(fleet_module, "_RETRY_SECONDS", 0.001)
+    fleets = []
+
+    async def start(controls):
+        fleets.append(fleet := Fleet(Settings(replicas=2, max_queued=4), calls, IngressMetrics()))
+        fleet.set_members(controls)
+        await eventually(lambda: fleet.ready() == controls.keys())
+        return fleet
+
+    yield start
+    for fleet in fleets:
+        fleet.close()
+
+
+def request(**fields):
+    return make_request(BlockHasher(16), letters("ABCD"), 9, **fields)
+
+
+async def collect(fleet):
+    return [t async for d in Failover(fleet, lambda: None).generate(request()) for t in d.tokens]
+
+
+async def test_health_waits_for_all_replicas_once_even_over_a_restart(new_fleet, controls):
+    only_a = {"a": controls["a"]}
+    first = await new_fleet(only_a)
+    assert not first.is_healthy
+    first.set_members(controls)
+    await eventually(lambda: first.is_healthy and controls["a"].was_complete)
+    first.close()
+    assert (await new_fleet(only_a)).is_healthy
+
+
+async def test_serves_own_number_of_replicas_is_the_one_to_wait_for(new_fleet, controls):
+    fleet = await new_fleet({"a": controls["a"]})
+    fleet.set_wanted(1)
+    assert fleet.is_healthy
+
+
+async def test_with_zero_replicas_wanted_a_request_starts_one(new_fleet, controls, calls):
+    fleet = await new_fleet({})
+    fleet.set_wanted(0)
+    assert fleet.is_healthy
+    waiting = asyncio.create_task(fleet.wait_for_room())
+    await eventually(lambda: calls.num_wakes)
+    assert not waiting.done()
+    fleet.set_members(controls)
+    await waiting
+
+
+async def test_a_replica_that_sends_tokens_is_alive_though_its_polls_time_out(
+    new_fleet, controls, calls, caplog
+):
+    control = controls["a"]
+    fleet = await new_fleet({"a": control})
+    async with aclosing(fleet.attempt(request(), frozenset())) as deltas:
+
+        async def send_a_token():
+            calls.queues["a"].put_nowait(Delta([1]))
+            await anext(deltas)
+
+        control.before_failing, control.error = send_a_token, SilentError("it is silent")
+        num_polls = control.num_polls
+        await eventually(lambda: control.num_polls > num_polls + 3 or not fleet.ready())
+        assert (fleet.ready(), caplog.text) == ({"a"}, "")
+        control.before_failing = lambda: asyncio.sleep(0)
+        await eventually(lambda: not fleet.ready())
+    assert "Replica a gets no more requests: it is silent" in caplog.text
+    await eventually(lambda: calls.cut)
+    control.error = None
+    await eventually(fleet.ready)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_killed"),
+    [(SilentError("frozen"), True), (EngineError("its engine died"), False), (None, False)],
+)
+async def test_only_a_frozen_replica_is_killed_and_only_once_serve_has_given_it_up(
+    new_fleet, controls, caplog, error, is_killed
+):
+    fleet = await new_fleet(controls)
+    controls["b"].error = error
+    await eventually(lambda: not error or fleet.ready() == {"a"})
+    assert not controls["b"].is_killed
+    fleet.set_members({"a": controls["a"]})
+    await eventually(lambda: "b" not in fleet.members)
+    assert controls["b"].is_killed == is_killed
+    assert caplog.text.count(f"b gets no more requests: {error or 'Serve has stopped it'}") == 1
+
+
+async def test_a_queued_request_whose_replica_dies_waits_at_a_full_one(new_fleet, controls, calls):
+    controls["b"].load = Load(num_waiting=4)
+    fleet = await new_fleet(controls)
+    calls.queues["a"].put_nowait(UnavailableError())
+    calls.queues["b"].put_nowait(Delta([7], "length", Start({})))
+    assert await collect(fleet) == [7]
+    assert [(name, sent.needs_room) for name, sent in calls.sent] == [("a", True), ("b", False)]
+
+
+async def test_a_new_request_is_refused_when_every_queue_is_full(new_fleet, controls, calls):
+    for control in controls.values():
+        control.load = Load(num_waiting=4)
+    fleet = await new_fleet(controls)
+    for asking in fleet.wait_for_room(), collect(fleet):
+        with pytest.raises(OverloadedError):
+            await asking
+    assert not calls.sent
+
+
+async def test_three_attempts_at_a_request_are_one_turn(new_fleet, controls, calls, monkeypatch):
+    fleet, seen = await new_fleet(controls), []
+    monkeypatch.setattr(
+        fleet.router._learner,
+        "observe",
+        lambda access, length, *_: seen.append((access.turns, length)),
+    )
+    calls.queues["a"].put_nowait(OverloadedError())
+    for item in Delta([1, 2], start=Start({})), UnavailableError():
+        calls.queues["b"].put_nowait(item)
+    calls.queues["a"].put_nowait(Delta([3], "length", Start({})))
+    assert await collect(fleet) == [1, 2, 3]
+    assert (len(calls.sent), seen) == (3, [(1, 3)])
