@@ -13,6 +13,7 @@ from contextlib import suppress
 from starlette.types import Message, Receive, Scope, Send
 
 _CONNECTION = "warmslot.connection"
+_HAS_READ = "warmslot.has_read"
 _LOOKS = 4  # in one timeout
 
 
@@ -22,7 +23,11 @@ def note_connection(scope: Scope, receive: Receive) -> None:
 
 
 async def send_while_read(scope: Scope, send: Send, message: Message, seconds: float) -> None:
-    """Send a message, or raise `TimeoutError` once the client has read nothing for `seconds`."""
+    """Send a message, or raise `TimeoutError` once the client has read nothing for `seconds`.
+
+    A client that has shown itself to be slow gets twice as long. Its kernel acknowledges up to
+    128 KiB at a time, which at 2 kB a second takes just over the default minute.
+    """
     loop, connection = asyncio.get_running_loop(), scope.get(_CONNECTION)
     timer: asyncio.TimerHandle
 
@@ -30,7 +35,9 @@ async def send_while_read(scope: Scope, send: Send, message: Message, seconds: f
         nonlocal timer
         unsent = _count_unsent(connection)
         num_idle = num_idle + 1 if unsent == before else 0
-        if num_idle < _LOOKS:
+        if before is not None and unsent != before:
+            scope[_HAS_READ] = True
+        if num_idle < _LOOKS * (2 if _HAS_READ in scope else 1):
             timer = loop.call_later(seconds / _LOOKS, look, unsent, num_idle)
         else:
             timeout.reschedule(loop.time())
