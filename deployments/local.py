@@ -1,14 +1,12 @@
 """`serve run deployments.local:app key=value …`: the whole server on one machine."""
 
-import json
 import logging
 import os
-import shlex
 import signal
 import sys
 import time
 from contextlib import suppress
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,14 +15,19 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments import proxy
 from deployments.app import bind, count_gpus, resolve
-from deployments.config import API_KEY, LocalSettings, Settings, StartupError, parse_settings
+from deployments.config import LocalSettings, Settings, StartupError, parse_settings
 from deployments.engines.torch_engine.model.weights import weight_files
 from deployments.ingress.auth import NO_KEY_WARNING, Keys, is_loopback
 from deployments.ingress.listener import bind_port
+from deployments.replica.kv_exchange import HANDOVER_SECONDS
+from deployments.startup.banner import banner
 from deployments.startup.model_files import fetch_model
 from deployments.startup.private_ray import private_ray
+from deployments.startup.watchdog import Watchdog
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_RESTART_SECONDS = 240  # Serve can take minutes to notice a frozen process and to end it.
+_EXIT_SECONDS = HANDOVER_SECONDS + 30
 
 
 def app(args: dict[str, Any]) -> NoReturn:
@@ -62,7 +65,7 @@ def _prepare(local: LocalSettings) -> Settings:
         weight_files(folder)
     except ValueError as error:
         raise StartupError(str(error)) from None
-    # Ray's processes have another home, so paths are settled here.
+    # Paths are settled here, so that they mean the same in every process.
     paths = {"model": str(folder), "disk_cache_dir": str(local.tier_limits.disk_dir)}
     if local.record_trace:
         paths["record_trace"] = str(Path(local.record_trace).expanduser().absolute())
@@ -73,26 +76,52 @@ def _serve(settings: Settings, host: str, port: int) -> None:
     print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
     os.environ.setdefault(proxy.VARIABLE, "deployments.proxy.middlewares")
     most_replicas = settings.max_replicas or settings.replicas or 1
-    with private_ray(settings.threads and most_replicas * settings.threads):
+    began = time.monotonic()
+    with private_ray(settings.threads and most_replicas * settings.threads) as watchdog:
+        watchdog.limit_stop(settings.drain_timeout_s, _EXIT_SECONDS)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        quiet = {"log_level": "WARNING", "enable_access_log": False}
-        logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        if settings.ingresses == 1:  # It listens itself.
-            serve.start(proxy_location="Disabled", logging_config=quiet)
-        else:
-            serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        _start_serve(watchdog, settings, host, port)
         try:
             try:
                 ingress = serve.run(bind(settings), name="warmslot")
             except RuntimeError as error:
                 raise StartupError(f"a replica could not start: {_cause(error)}") from None
             host = _LOOPBACK_FOR.get(host, host)
+            _watch_health(watchdog, host, port, start_s=time.monotonic() - began)
             while not _is_healthy(host, port):
                 time.sleep(0.1)
-            print(_banner(settings, host, port), flush=True)
+            print(banner(settings, _describe(ingress), host, port), flush=True)
             _wait_and_drain(ingress, settings.drain_timeout_s)
         finally:
-            serve.delete("warmslot")  # The rest of Serve ends with Ray.
+            with suppress(TimeoutError):  # Whatever is left, and the rest of Serve, ends with Ray.
+                serve.delete("warmslot")
+
+
+def _start_serve(watchdog: Watchdog, settings: Settings, host: str, port: int) -> None:
+    too_slow = f"Serve did not start within {_RESTART_SECONDS} s"
+    watchdog.expect(too_slow, _RESTART_SECONDS)
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    if settings.ingresses == 1:  # It listens itself.
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+    else:
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+    watchdog.cancel(too_slow)
+    # Requests are served without the controller, but nothing that dies is replaced.
+    watchdog.probe(serve.status, "Serve's controller has not answered", _RESTART_SECONDS)
+
+
+def _watch_health(watchdog: Watchdog, host: str, port: int, start_s: float) -> None:
+    """Leave Serve ample time to replace an ingress or the replicas, going by their first start."""
+    patience = _RESTART_SECONDS + 3 * start_s
+    watchdog.probe(lambda: _is_healthy(host, port), "/health has not answered 200", patience)
+
+
+def _describe(ingress: DeploymentHandle[Any]) -> list[dict[str, Any]]:
+    with suppress(Exception):  # An ingress that dies just now costs the banner its details.
+        response: Any = ingress.describe.remote()
+        return list(response.result(timeout_s=30))
+    return []
 
 
 def _wait_and_drain(ingress: DeploymentHandle[Any], seconds: float) -> None:
@@ -130,19 +159,7 @@ def _is_healthy(host: str, port: int) -> bool:
     try:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
-    except OSError:
+    except (OSError, HTTPException):
         return False
     finally:
         connection.close()
-
-
-def _banner(settings: Settings, host: str, port: int) -> str:
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = f'-H "Authorization: Bearer ${API_KEY}" ' if API_KEY in settings.key_variables else ""
-    return (
-        f"\nwarmslot is ready at {url}/v1 with engine={settings.engine} "
-        f"device={settings.device} replicas={settings.replicas}. Try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
-        f"{key}-d {shlex.quote(json.dumps(body))}\n"
-    )
