@@ -31,7 +31,7 @@ def memory_limit(proc: Path = _PROC) -> float:
 
 def _folders(controller: str, proc: Path) -> Iterator[Path]:
     """Yield our group's folder and those above it, since each of their limits applies."""
-    groups = {}  # by controller; version 2 has one group for all, under an empty name
+    groups: dict[str, PurePosixPath] = {}  # by controller; version 2 has one, with an empty name
     for line in _read(proc / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

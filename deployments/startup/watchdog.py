@@ -35,7 +35,7 @@ class Watchdog:
         with far_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", watchdog_process.__name__, *arguments],
-                stdin=far_end,
+                stdin=far_end.fileno(),
                 pass_fds=[signals],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Out of reach of a signal to the server's whole group.

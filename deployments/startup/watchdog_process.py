@@ -12,13 +12,14 @@ from pathlib import Path
 
 import psutil
 
-from deployments.startup.watchdog_deadlines import Deadlines
 from deployments.startup.ray_home import is_alive, remove_home
+from deployments.startup.watchdog_deadlines import Deadlines
 
 RELEASED, EXIT = b"r", b"x"  # all that it ever says to the server
 
 # Ray restarts neither of these, and nothing else can be restarted without them.
 _VITAL = {"gcs_server": "Ray's GCS", "raylet": "Ray's raylet"}
+_KILLED = "its main process has died"
 _TICK_SECONDS = 0.5
 _OBEY_SECONDS = 5
 
@@ -45,7 +46,7 @@ class _Watch:
             # The order matters: Ray's processes also die when the server does.
             dead = None if self._is_released else self._find_dead()
             if self._has_left or not is_alive(self._server):
-                return None if self._is_released else "its main process has died"
+                return None if self._is_released else _KILLED
             if dead:
                 return f"{dead} has died"
             if self._asks_release and not self._is_released:
@@ -103,8 +104,11 @@ class _Watch:
 
 def main(server_pid: int, signals: int, home: Path) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends when the server has.
-    with suppress(psutil.NoSuchProcess):
+    try:
         watch = _Watch(psutil.Process(server_pid), socket.socket(fileno=0), signals)
+    except psutil.NoSuchProcess:
+        report(_KILLED)
+    else:
         if cause := watch.wait_for_fault():
             report(cause)
             watch.end_server()
