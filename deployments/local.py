@@ -67,8 +67,9 @@ def _prepare(local: LocalSettings) -> Settings:
         raise StartupError(str(error)) from None
     # Paths are settled here, so that they mean the same in every process.
     paths = {"model": str(folder), "disk_cache_dir": str(local.tier_limits.disk_dir)}
-    if local.record_trace:
-        paths["record_trace"] = str(Path(local.record_trace).expanduser().absolute())
+    for key, path in {"record_trace": local.record_trace, "request_log": local.request_log}.items():
+        if path:
+            paths[key] = str(Path(path).expanduser().absolute())
     return settings.model_copy(update=paths | {"served_model_name": local.public_name})
 
 

@@ -1,4 +1,4 @@
-"""What a local server asks its watchdog to wait for."""
+"""What a local start settles, and what it asks its watchdog to wait for."""
 
 from unittest.mock import Mock
 
@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.server import free_port
 from deployments import local
-from deployments.config import Settings
+from deployments.config import LocalSettings, Settings
 from deployments.startup import private_ray
 
 
@@ -31,3 +31,14 @@ def test_a_slow_first_start_earns_a_restart_more_time():
     local._watch_health(watchdog := Mock(), "127.0.0.1", free_port(), start_s=1000)
     works, _, seconds = watchdog.probe.call_args.args
     assert not works() and seconds == 3240
+
+
+def test_paths_are_settled_before_ray_starts(monkeypatch, model_dir, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/someone")
+    typed = LocalSettings(model=str(model_dir), request_log="~/log", record_trace="traces")
+    settings = local._prepare(typed)
+    assert (settings.request_log, settings.record_trace) == (
+        "/home/someone/log",
+        f"{tmp_path}/traces",
+    )
