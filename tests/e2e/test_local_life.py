@@ -85,7 +85,7 @@ def test_without_its_raylet_the_server_exits_and_leaves_nothing(server):
     """This ends the server."""
     processes = server.processes()
     [raylet] = [process for process in processes if process.name() == "raylet"]
-    [replica] = [process for process in processes if process.name().endswith(":Replica")]
+    [replica] = [process for process in processes if ":Replica" in process.name()]
     token = Path(raylet.environ()["RAY_AUTH_TOKEN_PATH"])
     replica.suspend()  # It cannot notice for itself.
     raylet.kill()
