@@ -124,7 +124,7 @@ async def press(server: Server, ingresses: list[psutil.Process]) -> bool:
 
 
 def survives_pressure(server: Server) -> bool:
-    ingresses = [process for process in server.processes() if process.name().endswith(":Ingress")]
+    ingresses = server.ingresses()
     for process in ingresses:
         cap = process.memory_info().data + CAP_MIB * MIB
         process.rlimit(resource.RLIMIT_DATA, (cap, cap))

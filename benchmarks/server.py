@@ -83,6 +83,9 @@ class Server:
     def processes(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def ingresses(self) -> list[psutil.Process]:
+        return [process for process in self.processes() if role(process) == "Ingress"]
+
     def stop(self, how: signal.Signals = signal.SIGINT) -> None:
         if self.process.poll() is not None:
             return
@@ -95,6 +98,13 @@ class Server:
                 process.kill()
         self.process.kill()
         self.process.wait()
+
+
+def role(process: psutil.Process) -> str:
+    """Return a Serve process's deployment. Ray adds the method that is running to its name."""
+    with suppress(psutil.NoSuchProcess):
+        return process.name().rpartition(":")[2].partition(".")[0]
+    return ""
 
 
 def cached_tokens(response: httpx.Response) -> int:

@@ -160,7 +160,7 @@ def watch(
 ) -> list[str]:
     """Kill every replica but one in turn, and judge the memory of that one and of the ingress."""
     spared = server.replicas()[0]
-    [ingress] = [process for process in server.processes() if process.name().endswith(":Ingress")]
+    [ingress] = server.ingresses()
     watched = {"ingress": ingress, "replica": psutil.Process(spared["pid"])}
     after_warm_up: dict[str, list[float]] = {name: [] for name in watched}
     history: list[float] = []  # MiB, at most

@@ -9,7 +9,7 @@ from collections import Counter
 import httpx
 import psutil
 
-from benchmarks.server import Server, serve_run
+from benchmarks.server import Server, role, serve_run
 
 IDLE_SECONDS = 5
 # With one thread and no tier to copy chunks to, a replica's engine is its step loop alone.
@@ -28,7 +28,7 @@ class Meter:
         by_name: dict[str, float] = {}
         for process in self._processes:
             (total, threads), (total_before, threads_before) = _read(process), self._before[process]
-            name, used = process.name().rpartition(":")[2].partition(".")[0], total - total_before
+            name, used = role(process), total - total_before
             if less_engines and name == "Replica":
                 step_loop = max(now - threads_before.get(tid, 0) for tid, now in threads.items())
                 assert step_loop > used / 2, "no thread stands out as the step loop"

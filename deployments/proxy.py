@@ -25,8 +25,8 @@ class Bounded:
         self._app, self._send_timeout_s = app, send_timeout_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        note_connection(scope, receive)
-        client = _Client(scope, receive, send, self._send_timeout_s)
+        note_connection(own := dict(scope), receive)  # Serve pickles the scope that it gets.
+        client = _Client(own, receive, send, self._send_timeout_s)
         await self._app(scope, client.receive, client.send)
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.server import free_port, local_command, run_server, wait_until
+from benchmarks.server import free_port, local_command, role, run_server, wait_until
 from tests.e2e.dialogues import replay
 from tests.e2e.wheel import install_wheel
 from tests.resources import MODEL, ROOT
@@ -108,7 +108,7 @@ def test_a_dropped_request_stops_and_releases_its_blocks(server, stream):
 
 def test_only_the_documented_ports_listen_beyond_loopback(server):
     exposed = [
-        process.name().rpartition(":")[2]
+        role(process)
         for process in server.processes()
         for connection in process.net_connections()
         if connection.status == "LISTEN" and not _is_loopback(connection.laddr.ip)
@@ -121,7 +121,7 @@ def _is_loopback(host):
 
 
 def test_start_up_ends_with_the_url_and_a_command_to_try(server):
-    assert f"ready at {server.url}/v1" in server.log
+    assert wait_until(lambda: f"ready at {server.url}/v1" in server.log)
     assert f"curl {server.url}/v1/chat/completions" in server.log
 
 

@@ -31,7 +31,7 @@ def test_turns_follow_their_prefix_and_the_metrics_agree(empty_server):
     expected = [before[0] + 300, before[1] + 32, before[2] + 8]
     wait_until(lambda: [server.metric(name) for name in names] == expected)
     assert server.metric("kv_single_token_saves_total") == 0
-    assert f"engine={server.engine}" in server.log
+    assert wait_until(lambda: f"engine={server.engine}" in server.log)
     theirs = {
         s.labels["replica"] for s in server.samples() if s.name == "vllm:num_requests_running"
     }

@@ -59,14 +59,11 @@ def test_a_frozen_replica_is_killed_and_replaced_and_a_new_ingress_serves_meanwh
             process.kill()
     assert wait_until(lambda: f"{frozen['id']} gets no more requests: " in server.log)
 
-    def ingresses():
-        return [p for p in server.processes() if p.name().endswith(":Ingress")]
-
     wait_until(lambda: len(server.replicas()) == 2, 240)
     [down] = [psutil.Process(r["pid"]) for r in server.replicas() if r["id"] != other["id"]]
     down.suspend()  # The new ingress cannot reach it.
     try:
-        ingresses()[0].kill()
+        server.ingresses()[0].kill()
         wait_until(lambda: not server.is_ready())
         wait_until(lambda: is_serving(server), 240)
         assert server.http.get("/health").status_code == 200

@@ -31,10 +31,6 @@ def server(log_file):
         yield server
 
 
-def ingresses(server):
-    return [process for process in server.processes() if process.name().endswith(":Ingress")]
-
-
 def test_beyond_the_queue_replies_are_429_and_any_ingress_has_the_totals(server):
     wait_until(lambda: len({s.labels.get("ingress") for s in server.samples()} - {None}) == 2)
     is_over = threading.Event()
@@ -114,7 +110,7 @@ def test_scaling_up_and_down_loses_no_request_and_no_conversation(server):
 
 def test_restarted_ingresses_still_find_a_conversation(server):
     first = server.complete(prompt(77, 100))
-    for process in ingresses(server):
+    for process in server.ingresses():
         process.kill()
 
     def plan():

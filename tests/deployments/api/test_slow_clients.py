@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import socket
 
 import pytest
@@ -22,6 +23,7 @@ async def client(request, app, deadlines):
     listening, ended = bind_port("127.0.0.1", 0), asyncio.Event()
 
     async def proxy(scope, receive, send):
+        pickle.dumps(scope)  # As Serve does.
         await send({"type": "http.response.start", "status": 200})
         for _ in range(64):
             await send({"type": "http.response.body", "body": bytes(2**18), "more_body": True})
