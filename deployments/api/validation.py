@@ -18,6 +18,8 @@ Unsupported = dict[str, tuple[object, ...]]
 
 
 def check_unicode(text: str) -> str:
+    if text.isascii():  # Python knows this without reading or copying the text.
+        return text
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -12,7 +12,6 @@ from deployments.api.admission import Ticket, checkpoint, current_ticket
 T = TypeVar("T")
 
 _SIZES = (32 * 2**10, 2**20)  # in bytes of input: the most that is small, and that is medium
-_THREADS = {"small": 2, "medium": 4, "large": 2}
 
 _may_compile: ContextVar[bool] = ContextVar("may_compile", default=True)
 
@@ -34,9 +33,12 @@ def before_compiling() -> None:
 class Workers:
     """The queues are bounded by the budget, since every request in them holds a part of it."""
 
-    def __init__(self) -> None:
-        self._by_size = [ThreadPoolExecutor(n, f"{name}-work") for name, n in _THREADS.items()]
-        self._grammars = ThreadPoolExecutor(2, "grammar-work")
+    def __init__(self, num_cores: int = 1) -> None:
+        # Few threads on a small machine, or they would crowd out the event loop and the engines.
+        some, few = min(4, max(1, num_cores // 4)), min(2, max(1, num_cores // 8))
+        threads = {"small": 2, "medium": some, "large": few}
+        self._by_size = [ThreadPoolExecutor(n, f"{name}-work") for name, n in threads.items()]
+        self._grammars = ThreadPoolExecutor(few, "grammar-work")
 
     async def run(self, ticket: Ticket, size: int, work: Callable[[], T]) -> T:
         """If this is cancelled, the work never starts, or stops at its next checkpoint."""

@@ -15,6 +15,7 @@ from deployments.api.deadlines import Deadlines
 from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.api.served_model import MAX_TOKENS, ServedModel
+from deployments.api.workers import Workers
 from deployments.config import LocalSettings, Settings
 from deployments.ingress.admin import admin_routes
 from deployments.ingress.auth import Keys, protect
@@ -27,6 +28,7 @@ from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.ingress.scrape import Scraper
 from deployments.rpc.calls import PinnedCalls
 from deployments.rpc.control import ReplicaControl, count_wanted
+from deployments.startup.machine import count_cores, freeze_heap
 from deployments.startup.model_config import read_config
 from deployments.startup.model_files import fetch_model
 from router import membership
@@ -51,6 +53,7 @@ class Ingress:
         model = await asyncio.to_thread(  # It takes seconds, which the replicas need too.
             ServedModel.load, model_dir, settings.public_name, 0, settings.hasher
         )
+        await asyncio.to_thread(model.planner.warm_up)
         model.max_context = _guess_context(settings, model_dir)
         self._tasks = [
             asyncio.create_task(self._follow_wanted(replicas)),
@@ -65,12 +68,19 @@ class Ingress:
             self._recorder = Recorder(engine, path, settings.hasher, settings.trace_key)
         budget = Budget(*_budget_limits(settings, fleet))
         services = Services(
-            self._recorder or engine, model, metrics, self._deadlines, budget, fleet.wait_for_room
+            self._recorder or engine,
+            model,
+            metrics,
+            self._deadlines,
+            budget,
+            fleet.wait_for_room,
+            Workers(count_cores()),
         )
         self._app = create_app(services)
         self._app.include_router(admin_routes(fleet, services, self._scraper))
         protect(self._app, keys, self._deadlines)
         self._app.add_middleware(RefusalLog, count=metrics.refused)
+        freeze_heap()
         if isinstance(settings, LocalSettings) and settings.ingresses == 1:
             listening = bind_port(settings.host, settings.port)
             self._tasks.append(listen(self._app, listening, settings.request_timeout_s))

@@ -19,7 +19,7 @@ from deployments.replica.core import ReplicaCore
 from deployments.replica.kv_exchange import Handover, Puller
 from deployments.rpc.calls import PinnedCalls
 from deployments.rpc.relay import Outboxes, Preview
-from deployments.startup.machine import identify_folder
+from deployments.startup.machine import freeze_heap, identify_folder
 from deployments.startup.model_files import fetch_model
 from router import membership
 from router.messages import Load, Proposal, Update
@@ -50,6 +50,7 @@ class Replica:
         membership.follow(
             lambda actors: loop.call_soon_threadsafe(handover.set_members, frozenset(actors))
         )
+        freeze_heap()
 
     async def generate(
         self, request: Request, proposal: Proposal, relay_id: str = "", *, replica_id: str

@@ -1,5 +1,6 @@
 """What this machine, or the container on it, has to offer."""
 
+import gc
 import os
 import socket
 from pathlib import Path
@@ -19,6 +20,15 @@ def count_cores() -> int:
 
 def free_memory() -> int:
     return int(min(psutil.virtual_memory().available, cgroups.memory_limit()))
+
+
+def freeze_heap() -> None:
+    """Keep all that start-up has loaded out of later garbage collections.
+
+    Going through torch's and transformers' objects would pause every stream for half a second.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def identify_folder(path: Path) -> tuple[str, Path]:

@@ -115,7 +115,7 @@ class GrammarWriter:
     def _tokenizer(self) -> LLTokenizer:
         if self._loaded is None:
             before_compiling()
-        with self._lock:  # Takes up to a second, so only once a request needs it.
+        with self._lock:  # It takes up to a second, and a simulation never needs it.
             if self._loaded is None:
                 self._loaded = LLTokenizer(
                     self._templater.backend_tokenizer.to_str(),

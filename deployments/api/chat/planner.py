@@ -1,6 +1,7 @@
 """Turns a chat request into a prompt, a grammar, and a way to read the reply."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -72,6 +73,13 @@ class ChatPlanner:
         names = tuple(functions)
         parser = partial(ReplyParser, names, template.call_format, thinking, forced, parallel)
         return ChatPlan(text, grammar, visible, parser)
+
+    def warm_up(self) -> None:
+        """Prepare for grammars now. It holds the GIL for a second, and would pause all streams."""
+        with suppress(
+            ApiError, ValueError
+        ):  # Only a request for a grammar fails with such a tokenizer.
+            self.grammar_for({"type": "json_object"})
 
     def grammar_for(self, response_format: dict[str, Any] | None) -> str | None:
         return self._grammars.write(response_format)

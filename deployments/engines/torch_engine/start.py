@@ -56,6 +56,7 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     )
     spec = ChunkSpec(digest, settings.chunk_size, runner.kv_bytes_per_token)
     grammars = Grammars(model_dir, runner.architecture.vocab_size)
+    grammars.warm_up()
     custom = _import_processors(settings)
 
     def start(state: ReplicaState, store: ChunkStore) -> TorchEngine:

@@ -103,7 +103,7 @@ async def test_long_texts_hold_up_no_short_one_and_end_with_their_clients(
     body = {"prompt": "word " * 240_000}
     crowd = [asyncio.create_task(http.post("/tokenize", json=body)) for _ in range(8)]
     try:
-        await eventually(lambda: len(begun) == 2)
+        await eventually(lambda: begun)
         assert (await ask(http, CHAT))[0] == "Hi there."
         for asking in crowd:
             asking.cancel()
@@ -112,7 +112,7 @@ async def test_long_texts_hold_up_no_short_one_and_end_with_their_clients(
         go_on.set()
     # This queues behind whatever is left of them.
     assert (await http.post("/tokenize", json={"prompt": "a", "pad": " " * 2 * MIB})).is_success
-    assert (begun, budget.num_bytes) == ([0, 0], 0)
+    assert (begun, budget.num_bytes) == ([0], 0)
 
 
 async def test_slow_grammars_hold_up_no_other_request(http, monkeypatch):
@@ -128,7 +128,7 @@ async def test_slow_grammars_hold_up_no_other_request(http, monkeypatch):
     formats = [{"type": "json_schema", "json_schema": schema} for schema in schemas]
     crowd = [asyncio.create_task(ask(http, CHAT, response_format=each)) for each in formats]
     try:
-        await eventually(lambda: len(compiling) == 2)
+        await eventually(lambda: compiling)
         assert (await ask(http, CHAT))[0] == "Hi there."
     finally:
         go_on.set()

@@ -1,12 +1,15 @@
 """Structured output: a processor that allows only what a grammar does."""
 
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance.hf import from_tokenizer
 from torch import Tensor
+from transformers import AutoTokenizer
 
 from deployments.protocol import InvalidRequestError, Request
 
@@ -44,11 +47,13 @@ class Grammars:
             self._compiled(request.sampling.grammar).deep_copy(), request.stop_tokens
         )
 
+    def warm_up(self) -> None:
+        """Load the tokenizer now. It holds the GIL for a second, and would pause all streams."""
+        with suppress(Exception):  # Only a request for a grammar fails without one.
+            _ = self._tokenizer
+
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        from llguidance.hf import from_tokenizer  # Slow, and most servers never need it.
-        from transformers import AutoTokenizer
-
         tokenizer = AutoTokenizer.from_pretrained(self._model_dir, trust_remote_code=False)
         return from_tokenizer(tokenizer, self._vocab_size)  # type: ignore[arg-type]
 
