@@ -78,7 +78,7 @@ class ChatPlanner:
         """Prepare for grammars now. It holds the GIL for a second, and would pause all streams."""
         with suppress(
             ApiError, ValueError
-        ):  # Only a request for a grammar fails with such a tokenizer.
+        ):  # Then only requests for a grammar fail.
             self.grammar_for({"type": "json_object"})
 
     def grammar_for(self, response_format: dict[str, Any] | None) -> str | None:
