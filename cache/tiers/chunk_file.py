@@ -13,7 +13,7 @@ VERSION = 1
 _MAGIC = b"WARMSLOT"
 _FIELDS = struct.Struct("<8sII32s32sQ")  # magic, version, tokens, fingerprint, key, payload bytes
 HEADER_BYTES = _FIELDS.size + hashlib.sha256().digest_size
-_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{32}|[0-9a-f]{64})-(\d{1,9})\.wskv", re.ASCII)
+_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{32}|[0-9a-f]{64})-(0|[1-9][0-9]{0,8})\.wskv")
 PARTIAL = ".partial"
 
 
@@ -38,18 +38,11 @@ class ChunkName:
 
 
 def write_chunk(
-    path: Path, fingerprint: bytes, key: BlockHash, num_tokens: int, payload: memoryview
+    descriptor: int, fingerprint: bytes, key: BlockHash, num_tokens: int, payload: memoryview
 ) -> None:
-    """Write under another name first, so that the file is whole or absent."""
-    partial = path.with_name(path.name + PARTIAL)
-    try:
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_header(fingerprint, key, num_tokens, payload))
-            file.write(payload)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        file.write(_header(fingerprint, key, num_tokens, payload))
+        file.write(payload)
 
 
 def read_chunk(

@@ -9,6 +9,7 @@ import pytest
 from cache.tiers import disk
 from cache.tiers.chunk_file import HEADER_BYTES, DamagedChunkError, read_chunk, write_chunk
 from router.index import ReplicaIndex
+from tests.cache.tiers.disks import files_in
 from tests.toy import ToyReplica, letters
 
 FILE_BYTES = HEADER_BYTES + 64
@@ -22,6 +23,7 @@ def start(tmp_path):
         replica = ToyReplica(chunk_size=16, disk=(num_files * FILE_BYTES, folder), **options)
         replica.now = time.monotonic()
         replicas.append(replica)
+        replica.store.disk.flush()  # However slow the machine is, the folder is now known.
         return replica
 
     yield start
@@ -42,7 +44,7 @@ def test_a_restart_finds_the_chunks_and_tells_the_router(start, tmp_path):
     assert indexed(again) == set(again.hasher.hash(letters("ABC")))
     assert again.found(letters("ABCD")) == {"disk": 48}
     assert again.metric("kv_saves_total", tier="disk") == 1
-    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files_in(tmp_path)} == {0o600}
 
 
 def test_the_folder_keeps_to_its_limit_over_restarts(start, tmp_path):
@@ -50,9 +52,9 @@ def test_the_folder_keeps_to_its_limit_over_restarts(start, tmp_path):
         replica = start(limit)
         replica.now += restart
         for number in range(6):
-            assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= limit * FILE_BYTES
+            assert sum(path.stat().st_size for path in files_in(tmp_path)) <= limit * FILE_BYTES
             replica.run([100 * restart + number] * 64)
-        assert len(list(tmp_path.iterdir())) == limit
+        assert len(files_in(tmp_path)) == limit
         assert replica.metric("kv_evictions_total", tier="disk") >= 16
 
 
@@ -96,7 +98,8 @@ def test_a_damaged_chunk_is_counted_recomputed_and_saved_again(start, tmp_path, 
 
 def test_no_byte_of_a_file_can_change_unnoticed(tmp_path):
     path, identity = tmp_path / "chunk", (b"f" * 32, b"k" * 16, 4)
-    write_chunk(path, *identity, memoryview(b"payload!"))
+    with path.open("wb") as file:
+        write_chunk(file.fileno(), *identity, memoryview(b"payload!"))
     whole, payload = path.read_bytes(), memoryview(bytearray(8))
     read_chunk(path, *identity, payload)
     assert payload == b"payload!"
@@ -115,9 +118,9 @@ def test_only_our_own_files_are_removed(start, tmp_path):
     replica = start(2)
     for word in ("AB", "CD"):
         replica.run(letters(word))
-    assert len(set(tmp_path.iterdir()) - foreign) == 2
+    assert len(files_in(tmp_path) - foreign) == 2
     assert replica.store.clear()
-    assert set(tmp_path.iterdir()) == foreign
+    assert files_in(tmp_path) == foreign
     assert not indexed(replica)
 
 
