@@ -186,7 +186,8 @@ class DiskTier:
         index = self._refresh()
         if not self._scanner.is_due(index):
             self._scanner.stop()
-        elif self._scanner.step(index, is_urgent or not index.state.is_complete):
+        # Learning what the index holds comes first, because that brings hits.
+        elif self._is_idle and self._scanner.step(index, is_urgent or not index.state.is_complete):
             self._refresh()
             self._is_idle = self._is_settled
 

@@ -236,7 +236,10 @@ class FolderIndex:
             if code == sqlite3.SQLITE_FULL:
                 raise UnwritableIndexError(errno.ENOSPC, str(error)) from error
             if code in _UNAVAILABLE and self.path and not self.is_replaced():
-                raise UnwritableIndexError(_probe(self.path.parent), str(error)) from error
+                cause = _probe(self.path)
+                # A damaged header also makes SQLite call a file read-only.
+                if cause or code != sqlite3.SQLITE_READONLY:
+                    raise UnwritableIndexError(cause or errno.EIO, str(error)) from error
             raise DamagedIndexError(str(error)) from error
 
 
@@ -256,14 +259,14 @@ def _create(path: Path) -> int:
         raise UnwritableIndexError(error.errno, error.strerror, str(path)) from error
 
 
-def _probe(folder: Path) -> int | None:
+def _probe(path: Path) -> int | None:
     """Find out why a write fails. SQLite reports a full quota as a mere I/O error."""
     try:
-        with tempfile.TemporaryFile(dir=folder) as file:
+        with tempfile.TemporaryFile(dir=path.parent) as file:
             file.write(bytes(65536))
     except OSError as error:
         return error.errno
-    return errno.EIO
+    return None
 
 
 def _columns(name: ChunkName) -> tuple[bytes, bytes, int]:

@@ -19,10 +19,10 @@ def execute(index, script):
         db.executescript(script)
 
 
-def scramble(index):
-    """Leave the first page, but say in it that the file has changed."""
-    whole = index.read_bytes()
-    index.write_bytes(whole[:24] + b"news" + whole[28:4096] + b"\xa5" * (len(whole) - 4096))
+def overwrite(index, offset, data):
+    with index.open("r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+        os.pwrite(file.fileno(), b"news", 24)  # SQLite keeps its cache until this counter changes.
 
 
 DAMAGE = {
@@ -31,7 +31,8 @@ DAMAGE = {
     "emptied": lambda index, old: os.truncate(index, 0),
     "truncated": lambda index, old: os.truncate(index, 5000),
     "garbage": lambda index, old: index.write_bytes(b"garbage!" * 4096),
-    "scrambled": lambda index, old: scramble(index),
+    "scrambled": lambda index, old: overwrite(index, 4096, b"\xa5" * 20_000),
+    "unknown write version": lambda index, old: overwrite(index, 18, b"\x07"),
     "stale": lambda index, old: index.write_bytes(old),
     "without totals": lambda index, old: execute(index, "DELETE FROM state"),
     "wrong types": lambda index, old: execute(index, "UPDATE chunks SET model = '../../x'"),

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 import time
 
 import pytest
@@ -152,3 +153,12 @@ def test_a_failed_read_does_not_delete_what_a_peer_has_saved_since(open_disk, st
     writer.save("AB")
     go_on.set()
     assert reader.keys == keys_in(tmp_path) == keys_of("AB")
+
+
+def test_an_idle_replica_learns_of_anothers_save_unasked(open_disk, monkeypatch):
+    monkeypatch.setattr(disk, "_REFRESH_SECONDS", 0.01)
+    idle, has_heard = open_disk(), threading.Event()
+    idle.log.listeners.append(lambda event: has_heard.set())
+    open_disk().save("A")
+    has_heard.wait()
+    assert set(idle.disk.keys) == keys_of("A")
