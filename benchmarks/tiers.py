@@ -78,7 +78,7 @@ def cost_of_saving(folder: Path) -> None:
                 wall[n] += timed(server, prompt(seed, 1025))[0]
         cpu = [spent + sum(r.cpu_times()[:2]) for spent, r in zip(cpu, replicas, strict=True)]
         extra = replicas[1].memory_info().rss - replicas[0].memory_info().rss
-        on_disk = sum(path.stat().st_size for path in folder.iterdir())
+        on_disk = sum(path.stat().st_size for path in folder.glob("*.wskv*"))
     print(f"throughput, saving: {wall[0] / wall[1]:.3f} by wall time, {cpu[0] / cpu[1]:.3f} by CPU")
     print(f"MiB: limit {TIER_BYTES >> 20}, more resident {extra >> 20}, disk {on_disk >> 20}")
 

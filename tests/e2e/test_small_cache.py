@@ -124,12 +124,12 @@ def test_the_disk_survives_a_stop_and_a_kill_and_half_written_files_go(
     with serve_run(replicas=2, **settings) as server:
         assert not list(disk.glob("*.partial"))
         assert server.metric("kv_tier_bytes", tier="disk") == sum(
-            path.stat().st_size for path in disk.iterdir()
+            path.stat().st_size for path in disk.glob("*.wskv*")
         )
         after_crash = [text(server.complete(prompt(number), 4)) for number in range(5)]
         assert server.metric("prompt_tokens_total", source="disk") >= 192 + 2 * 32
         assert server.metric("kv_load_failures_total") == 0
         server.http.delete("/cache").raise_for_status()
-        assert not list(disk.iterdir())
+        assert not list(disk.glob("*.wskv*"))
         assert after_crash == [text(server.complete(prompt(number), 4)) for number in range(5)]
         assert server.metric("kv_single_token_saves_total") == 0

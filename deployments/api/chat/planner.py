@@ -76,9 +76,7 @@ class ChatPlanner:
 
     def warm_up(self) -> None:
         """Prepare for grammars now. It holds the GIL for a second, and would pause all streams."""
-        with suppress(
-            ApiError, ValueError
-        ):  # Then only requests for a grammar fail.
+        with suppress(ApiError, ValueError):  # Then only requests for a grammar fail.
             self.grammar_for({"type": "json_object"})
 
     def grammar_for(self, response_format: dict[str, Any] | None) -> str | None:

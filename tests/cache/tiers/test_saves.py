@@ -137,3 +137,13 @@ def test_a_chain_that_loses_its_slot_is_put_in_ram_if_it_is_missing():
     replica.run(letters("x"))
     replica.pool.evict(64)
     assert replica.found(letters("ABCD")) == {"ram": 48}
+
+
+def test_a_chunk_that_is_being_saved_keeps_its_head_on_the_device():
+    replica = ToyReplica(chunk_size=32, ram_chunks=8)
+    replica.run(letters("AB"))
+    replica.copies_at_once = False
+    replica.run(letters("ABCD"))
+    assert replica.pool.evict(64) == 0
+    replica.copy()
+    assert replica.pool.evict(64) == 4
