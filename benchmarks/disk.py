@@ -63,7 +63,7 @@ def save(tiers: Sequence[DiskTier]) -> None:
     """The folder is full, so each save evicts. The replicas take turns."""
     for number in range(SAVES):
         tier, key = tiers[number % len(tiers)], RNG.randbytes(32)
-        tier.write(Chunk(0, [key], None), PAYLOAD, time.monotonic()).result()
+        tier.write(Chunk(0, [key], None, SPEC.chunk_size), PAYLOAD, time.monotonic()).result()
         assert key in tier.keys
 
 

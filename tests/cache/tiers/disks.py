@@ -26,7 +26,7 @@ def files_in(folder):
 def chain(word):
     """Make a chunk for each letter."""
     keys = [hashlib.sha256(word[: n + 1].encode()).digest() for n in range(len(word))]
-    return [Chunk(n, [key], keys[n - 1] if n else None) for n, key in enumerate(keys)]
+    return [Chunk(n, [key], keys[n - 1] if n else None, 16) for n, key in enumerate(keys)]
 
 
 def keys_of(*words):
