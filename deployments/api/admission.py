@@ -1,12 +1,16 @@
 """One budget for all that requests make an ingress hold: memory, and choices on the engines.
 
-Memory has one rule: nobody may hold more than it leaves free. With 256 MiB, a lone request can take
-128 MiB, and three large ones 64 MiB each. So there is always room for a request smaller than those.
+Memory has one rule: nobody may take more for one purpose than it leaves free. With 256 MiB, a lone
+request can take 128 MiB, and three large ones 64 MiB each, which leaves room for smaller ones. When
+memory is short, requests that are only waiting for a slow client give way first.
 """
 
 import asyncio
+import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
@@ -19,6 +23,8 @@ BYTES_PER_REQUEST = 32 * 2**10
 BYTES_PER_CHOICE = 4 * 2**10
 BYTES_PER_TOKEN = 48  # of a prompt: an int in a list, and its share of a hash
 _BYTES_PER_PACKED_LOGPROB = 12
+_ORDINARY_REPLY_BYTES = 64 * 2**10  # An admitted request is never ended for this much.
+SLOW_CLIENT_SECONDS = 5.0
 
 
 class AbandonedError(Exception):
@@ -34,10 +40,20 @@ class Budget:
         """Every request may run one choice. Beyond that, all share `max_further_choices`."""
         self.max_bytes, self._max_further_choices = max_bytes, max_further_choices
         self.num_bytes = 0
-        self.lock = threading.Lock()  # Worker threads take memory too.
+        self.lock = threading.RLock()  # Worker threads take memory too.
+        self.awaiting_client: dict[Ticket, float] = {}  # since when
         self._running: dict[Ticket, int] = {}
         self._num_choices = 0
         self._waiting: dict[Ticket, tuple[asyncio.Future[None], int]] = {}
+
+    def drop_a_slow_client(self, sparing: "Ticket") -> bool:
+        """End the largest request that has long been waiting for its client, if there is one."""
+        long_ago = time.monotonic() - SLOW_CLIENT_SECONDS
+        waiting = self.awaiting_client.copy()
+        slow = [t for t in waiting if waiting[t] <= long_ago and t.size and t is not sparing]
+        if slow:
+            max(slow, key=lambda ticket: ticket.size).give_way()
+        return bool(slow)
 
     async def begin_choice(self, ticket: "Ticket", most: int) -> None:
         """Wait until a request may run another choice, of which it wants `most` at once.
@@ -76,15 +92,15 @@ class Budget:
 class Hold:
     """Memory that a request holds for one purpose. Safe to use from any thread."""
 
-    def __init__(self, ticket: "Ticket", purpose: str, advice: str) -> None:
-        self.size = 0
+    def __init__(self, ticket: "Ticket", purpose: str, advice: str, granted: int = 0) -> None:
+        self.size, self._granted = 0, granted
         self._ticket, self._budget = ticket, ticket.budget
         self._purpose, self._advice = purpose, advice
         self._is_closed = False
 
     def check(self, num_bytes: int) -> None:
         """Refuse a size that would not fit even if this request were the only one."""
-        beside = sum(hold.size for hold in self._ticket.holds) - self.size
+        beside = self._ticket.size - self.size
         if num_bytes > (most := (self._budget.max_bytes() - beside) // 2):
             message = f"{self._purpose} would take more than {most / 2**20:.3g} MiB. {self._advice}"
             raise ApiError(message, status=413, code="too_large")
@@ -96,9 +112,11 @@ class Hold:
             if self._is_closed:
                 raise AbandonedError
             size = self.size + num_bytes
-            if num_bytes > 0 and size > budget.max_bytes() - budget.num_bytes - num_bytes:
+            needed = size + num_bytes if num_bytes > 0 and size > self._granted else -math.inf
+            while needed > budget.max_bytes() - budget.num_bytes:
                 self.check(size)
-                raise OverloadedError("The server has no memory to spare for a request this large.")
+                if not budget.drop_a_slow_client(sparing=self._ticket):
+                    raise OverloadedError("The server has no memory for a request this large.")
             self.size = size
             budget.num_bytes += num_bytes
 
@@ -114,23 +132,45 @@ class Ticket:
     The holds are apart so that a large prompt, once admitted, is not ended for its small reply.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, cancel: Callable[[], object] = lambda: None) -> None:
+        """`cancel` ends the request, and may be called from any thread."""
+        self.budget, self._cancel = budget, cancel
         self.body = Hold(self, "The body", "Send less.")
         self.prompts = Hold(self, "The prompts and choices", "Send fewer at a time.")
-        self.reply = Hold(self, "The unsent reply", "Ask for less, or read it as a stream.")
+        self.reply = Hold(
+            self, "The unsent reply", "Ask for less, or read it as a stream.", _ORDINARY_REPLY_BYTES
+        )
         self.holds = self.body, self.prompts, self.reply
         self.is_closed = False
+
+    @property
+    def size(self) -> int:
+        return sum(hold.size for hold in self.holds)
+
+    @contextmanager
+    def awaiting_client(self) -> Iterator[None]:
+        self.budget.awaiting_client[self] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self.budget.awaiting_client[self]
+
+    def give_way(self) -> None:
+        self._close()
+        self._cancel()
 
     def __enter__(self) -> Self:
         self.prompts.add(BYTES_PER_REQUEST)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._close()
+        self.budget.end_request(self)
+
+    def _close(self) -> None:
         self.is_closed = True
         for hold in self.holds:
             hold.close()
-        self.budget.end_request(self)
 
 
 # Set on a worker thread while it works for a request. Elsewhere the functions below do nothing.

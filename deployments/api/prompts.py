@@ -91,6 +91,7 @@ def _without_prompt(
     if grammar and body.min_tokens:
         message = "A response format or a forced tool call decides where the answer ends."
         raise ApiError(message, "min_tokens")
+    charge(len(grammar or ""))
     stop_tokens = frozenset(body.stop_token_ids)
     if grammar or not body.ignore_eos:  # Once a grammar is met, nothing else can come.
         stop_tokens |= model.stop_tokens

@@ -12,7 +12,7 @@ from deployments.api.chat.planner import ChatPlanner
 from deployments.api.errors import ApiError
 from deployments.api.openai.schemas import SamplingDefaults
 from deployments.api.text import Spellings
-from deployments.startup.model_config import read_config
+from deployments.startup.model_config import read_config, read_text_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,9 +42,7 @@ class ServedModel:
     ) -> "ServedModel":
         """Read a model's folder without running any code in it, or raise `ValueError`."""
         templater, tokenizer = _load_tokenizer(model_dir)
-        config = read_config(model_dir / "config.json", optional=True)
-        if isinstance(config.get("text_config"), dict):  # A model that also sees images.
-            config = config["text_config"] | {k: v for k, v in config.items() if v is not None}
+        config = read_text_config(model_dir)
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int):
             raise ValueError(f"{model_dir / 'config.json'} is missing or gives no vocab_size")

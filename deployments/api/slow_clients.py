@@ -8,12 +8,16 @@ import asyncio
 import fcntl
 import sys
 import termios
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
 _CONNECTION = "warmslot.connection"
 _HAS_READ = "warmslot.has_read"
+_LARGE_BYTES, _LARGE_WRITES = 64 * 2**10, 4
 _LOOKS = 4  # in one timeout
 
 
@@ -52,6 +56,41 @@ async def send_while_read(scope: Scope, send: Send, message: Message, seconds: f
         raise
     finally:
         timer.cancel()
+
+
+class SendWindow:
+    """Holds back a reply's large writes while the ones before them still lie in a queue.
+
+    Behind Serve's proxy a send never waits: it adds to a queue without a bound in this process.
+    """
+
+    def __init__(self) -> None:
+        self._room = asyncio.Semaphore(_LARGE_WRITES)
+
+    async def admit(self, message: Message) -> Message:
+        if len(message.get("body", b"")) < _LARGE_BYTES:
+            return message
+        await self._room.acquire()
+        return _Queued(message, asyncio.get_running_loop(), self._room.release)
+
+
+class _Queued(dict[str, Any]):
+    """A message that says when it leaves the queue, by being pickled for the proxy or freed."""
+
+    def __init__(
+        self, message: Message, loop: asyncio.AbstractEventLoop, on_leaving: Callable[[], None]
+    ) -> None:
+        super().__init__(message)
+        self._leave = weakref.finalize(self, _call_on, loop, on_leaving)  # It runs once at most.
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        self._leave()
+        return dict, (dict(self),)
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(function)
 
 
 def _count_unsent(connection: asyncio.Transport | None) -> int | None:

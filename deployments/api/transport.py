@@ -7,21 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from deployments.api.admission import Ticket
+from deployments.api.admission import AbandonedError, Ticket
 from deployments.api.body import read_json
-from deployments.api.errors import ApiError, explain
+from deployments.api.errors import explain
 from deployments.api.jobs import Endpoint, Services
 from deployments.api.openai.writers import DONE, event
 from deployments.api.runner import JobRunner
 from deployments.api.served_model import ServedModel
-from deployments.api.slow_clients import send_while_read
+from deployments.api.slow_clients import SendWindow, send_while_read
+from deployments.protocol import OverloadedError
 
 T = TypeVar("T")
 
@@ -45,11 +46,14 @@ class BoundedResponse(Response, ABC):
     def __init__(self, services: Services) -> None:
         super().__init__()
         self._services = services
-        self._ticket = Ticket(services.budget)
+        cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, self._give_way)
+        self._ticket = Ticket(services.budget, cancel)
+        self._work_task: asyncio.Task[None] | None = None
+        self._window = SendWindow()
         self._id = uuid.uuid4().hex
         self._reply_headers = {"x-request-id": self._id}
         self._raw = b""
-        self._has_begun = self._is_stream = False
+        self._has_begun = self._is_stream = self._is_mid_event = False
         self._outcome = CLIENT_LEFT  # until the last write begins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,17 +63,42 @@ class BoundedResponse(Response, ABC):
         try:
             with self._ticket:
                 async with deadlines.limit():
-                    self._raw = await read_json(scope, receive, self._ticket.body, deadlines.send_s)
-                    await self._answer_while_connected(receive)
+                    await self._work_while_wanted(receive)
+            return
         except ClientDisconnect:
-            pass
+            return
         except Exception as error:
-            await self._fail(explain(error, self._id))
+            # Not the error itself, whose traceback would keep the body alive during the send.
+            failure = explain(error, self._id)
+            status, headers, text = failure.status, failure.headers, failure.to_json()
+            del failure
+        await self._fail(status, headers, text)
 
     @abstractmethod
     async def _answer(self) -> None: ...
 
-    async def _answer_while_connected(self, receive: Receive) -> None:
+    async def _work_while_wanted(self, receive: Receive) -> None:
+        self._work_task = asyncio.create_task(self._read_and_answer(receive))
+        try:
+            await self._work_task
+        except (asyncio.CancelledError, AbandonedError):
+            task = asyncio.current_task()
+            if task and task.cancelling():  # by the deadline, or by the server
+                raise
+            raise OverloadedError(
+                "The server needed the memory that this slow client held."
+            ) from None
+        finally:
+            self._work_task = None
+
+    def _give_way(self) -> None:
+        if self._work_task:
+            self._work_task.cancel()
+
+    async def _read_and_answer(self, receive: Receive) -> None:
+        with self._ticket.awaiting_client():
+            seconds = self._services.deadlines.send_s
+            self._raw = await read_json(self._scope, receive, self._ticket.body, seconds)
         answering = asyncio.create_task(self._answer())
         listening = asyncio.create_task(_wait_for_disconnect(receive))
         try:
@@ -90,15 +119,15 @@ class BoundedResponse(Response, ABC):
         self._ticket.body.close()
         return result
 
-    async def _fail(self, error: ApiError) -> None:
+    async def _fail(self, status: int, headers: dict[str, str], text: str) -> None:
         with suppress(ClientDisconnect):
-            if self._is_stream:
-                await self._write([event(error.to_json()), DONE], outcome=500)
-            elif self._has_begun:  # A whole reply that is cut short can only end its connection.
-                self._outcome = error.status
-            else:
-                self._reply_headers |= error.headers
-                await self._send_json(error.status, [error.to_json()])
+            if not self._has_begun:
+                self._reply_headers |= headers
+                await self._send_json(status, [text])
+            elif self._is_stream and not self._is_mid_event:
+                await self._write([event(text), DONE], outcome=500)
+            else:  # Half of some JSON has been sent, so only a broken connection can tell.
+                self._outcome = 500
 
     async def _send_json(self, status: int, pieces: list[str]) -> None:
         length = str(sum(map(len, pieces)))  # Our JSON is ASCII.
@@ -120,12 +149,17 @@ class BoundedResponse(Response, ABC):
                 await self._transmit(
                     {"type": "http.response.body", "body": body, "more_body": more}
                 )
+                self._is_mid_event = not text.endswith("\n\n")
             if not is_last:
                 await asyncio.sleep(0)  # A quick client never makes a write wait.
 
-    async def _transmit(self, message: dict[str, Any]) -> None:
+    async def _transmit(self, message: Message) -> None:
         try:
-            await send_while_read(self._scope, self._send, message, self._services.deadlines.send_s)
+            with self._ticket.awaiting_client():
+                message = await self._window.admit(message)
+                await send_while_read(
+                    self._scope, self._send, message, self._services.deadlines.send_s
+                )
         except OSError:  # That timeout, or how servers of ASGI 2.4 report a closed connection.
             raise ClientDisconnect from None
 

@@ -16,18 +16,20 @@ _SIZES = (32 * 2**10, 2**20)  # in bytes of input: the most that is small, and t
 _may_compile: ContextVar[bool] = ContextVar("may_compile", default=True)
 
 
-class _NeedsGrammarPoolError(Exception):
-    pass
+class _MustCompileError(Exception):
+    def __init__(self, compile_it: Callable[[], object]) -> None:
+        self.compile_it = compile_it
 
 
-def before_compiling() -> None:
+def before_compiling(compile_it: Callable[[], object]) -> None:
     """Call before compiling a grammar, which can be slow however small its schema is.
 
-    On any thread but those for grammars this ends the work, which is then started again on one.
+    On any thread but those for grammars, this ends the work. `compile_it` then runs on one of
+    those and must cache its result, and the work starts again.
     """
     checkpoint()
     if not _may_compile.get():
-        raise _NeedsGrammarPoolError
+        raise _MustCompileError(compile_it)
 
 
 class Workers:
@@ -42,10 +44,12 @@ class Workers:
 
     async def run(self, ticket: Ticket, size: int, work: Callable[[], T]) -> T:
         """If this is cancelled, the work never starts, or stops at its next checkpoint."""
-        try:
-            return await self._run_on(self._by_size[bisect_left(_SIZES, size)], ticket, work)
-        except _NeedsGrammarPoolError:
-            return await self._run_on(self._grammars, ticket, work)
+        while True:
+            try:
+                return await self._run_on(self._by_size[bisect_left(_SIZES, size)], ticket, work)
+            except _MustCompileError as pause:
+                compile_it = pause.compile_it
+            await self._run_on(self._grammars, ticket, compile_it)
 
     def _run_on(
         self, pool: ThreadPoolExecutor, ticket: Ticket, work: Callable[[], T]

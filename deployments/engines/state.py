@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from cache.bookkeeping import Bookkeeping
 from cache.chunks import ChunkPlanner, Peer, Restore
-from cache.events import Source
+from cache.events import Cleared, Source, Stored
 from cache.hashing import BlockHash, BlockHasher
 from cache.options import CacheOptions
 from cache.rates import RateMeter
@@ -72,10 +72,16 @@ class ReplicaState:
                 found[source] += num_blocks * self.planner.block_size
         return +found
 
-    def update(self, since: int | None, load: Load, now: float) -> Update:
-        """Return the news for a router that has seen `since` events."""
+    def update(self, since: int | None, load: Load, now: float, repairs: bool = False) -> Update:
+        """Return the news for a router that has seen `since` events.
+
+        `repairs` also lists the device and RAM afresh. The disk may hold millions, and is left out.
+        """
         with self.lock:
             events = None if since is None else self.log.since(since)
             news = self.log.snapshot() if events is None else events
+            for listing in self.log.snapshot() if repairs and events is not None else ():
+                if isinstance(listing, Stored) and listing.tier != "disk":
+                    news += [Cleared(listing.tier), listing]
             figures = self.rates.read(now), self.capacity, self.slots.count_leases(now)
             return Update(self.log.seq, news, events is None, load, *figures, now)

@@ -29,7 +29,7 @@ from deployments.ingress.scrape import Scraper
 from deployments.rpc.calls import PinnedCalls
 from deployments.rpc.control import ReplicaControl, count_wanted
 from deployments.startup.machine import count_cores, freeze_heap
-from deployments.startup.model_config import read_config
+from deployments.startup.model_config import read_text_config
 from deployments.startup.model_files import fetch_model
 from router import membership
 
@@ -124,16 +124,18 @@ class Ingress:
 
 def _guess_context(settings: Settings, model_dir: Path) -> int:
     """Return a context length to report while no replica has run."""
-    config = read_config(model_dir / "config.json")
-    own = config.get("text_config", config).get("max_position_embeddings") or MAX_TOKENS
+    own = read_text_config(model_dir).get("max_position_embeddings") or MAX_TOKENS
     return settings.max_context or int(min(own, settings.kv_cache_tokens or own))
 
 
 def _budget_limits(settings: Settings, fleet: Fleet) -> tuple[Callable[[], int], Callable[[], int]]:
-    """Both the memory and the number of further choices grow with the replicas."""
+    """Both the memory and the number of further choices grow with the replicas.
+
+    The memory never shrinks, or losing a replica would end the streams of the others.
+    """
     # Enough to keep a batch full, and too few to fill the queue behind it.
     choices_each = settings.max_running + min(settings.max_running, settings.max_queued // 2)
     return (
-        lambda: settings.request_memory or MEMORY_PER_REPLICA * max(2, len(fleet.router.replicas)),
+        lambda: settings.request_memory or MEMORY_PER_REPLICA * max(2, fleet.most_ready),
         lambda: choices_each * max(1, len(fleet.router.replicas)),
     )

@@ -38,7 +38,7 @@ _POLL_TIMEOUT_SECONDS = 15
 _RETRY_SECONDS = 0.2
 _SILENT_SECONDS = 10
 _DRAINING_SILENT_SECONDS = 30  # It may be in a long prefill.
-_REPAIR_SECONDS = 5  # between two snapshots of one replica, since each is large
+_REPAIR_SECONDS = 5  # between two repairs of one replica, since each is large
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Member:
     description: dict[str, Any] = field(default_factory=dict)
     follower: asyncio.Task[None] | None = None  # polls it for as long as Ray lists it
     watchdog: asyncio.Task[None] | None = None  # ends its streams if it has stopped answering
-    needs_snapshot: bool = False  # The index has predicted a hit that it did not have.
+    needs_repair: bool = False  # The index has predicted a hit that it did not have.
     last_token: float = -math.inf  # when one last came from it
     is_silent: bool = False  # Its last poll got no answer at all.
 
@@ -67,6 +67,7 @@ class Fleet:
         )
         self.members: dict[str, Member] = {}
         self.first_contact = asyncio.Event()
+        self.most_ready = 0  # at any one time
         self._num_wanted = settings.replicas or 1
         self._max_queued = settings.max_queued
         self._was_complete = False
@@ -151,7 +152,7 @@ class Fleet:
             async with aclosing(stream):
                 async for delta in stream:
                     if delta.start and "stale" in delta.start.missed:
-                        member.needs_snapshot = True
+                        member.needs_repair = True
                     member.last_token = time.monotonic()
                     entry.saw(delta)
                     yield delta
@@ -207,27 +208,29 @@ class Fleet:
 
     async def _follow_while_it_answers(self, member: Member) -> None:
         member.description = await member.control.call("describe")
-        self._was_complete |= (knows_complete := await member.control.call("note_complete", False))
+        knows_complete = await member.control.call("note_complete", False)
+        self._was_complete |= knows_complete
         index = self.router.new_index(member.id)
         await self._poll(member, index)
         self._admit(member, index)
         next_repair = 0.0
         while True:
             await asyncio.sleep(_POLL_PAUSE_SECONDS)
-            if member.needs_snapshot and time.monotonic() > next_repair:
-                member.needs_snapshot = False
+            if repairs := member.needs_repair and time.monotonic() > next_repair:
+                member.needs_repair, next_repair = False, time.monotonic() + _REPAIR_SECONDS
                 self._metrics.repairs.inc()
-                index.seq, next_repair = None, time.monotonic() + _REPAIR_SECONDS
             if self._was_complete and not knows_complete:
                 with suppress(SilentError):
                     knows_complete = await member.control.call("note_complete", True)
-            await self._poll(member, index)
+            await self._poll(member, index, repairs)
 
-    async def _poll(self, member: Member, index: ReplicaIndex) -> None:
+    async def _poll(self, member: Member, index: ReplicaIndex, repairs: bool = False) -> None:
         while True:
             began = time.monotonic()
             try:
-                update = await member.control.call("poll", index.seq, timeout=_POLL_TIMEOUT_SECONDS)
+                update = await member.control.call(
+                    "poll", index.seq, repairs, timeout=_POLL_TIMEOUT_SECONDS
+                )
             except SilentError:
                 if member.last_token < began:  # A replica that sends tokens is only busy.
                     raise
@@ -238,8 +241,9 @@ class Fleet:
     def _admit(self, member: Member, index: ReplicaIndex) -> None:
         self.router.replicas[member.id] = index
         member.relay = Relay(self._calls, member.id)
-        member.needs_snapshot = member.is_silent = False
+        member.needs_repair = member.is_silent = False
         self._was_complete |= len(self.router.replicas) >= self._num_wanted
+        self.most_ready = max(self.most_ready, len(self.router.replicas))
         self.first_contact.set()
 
     def _drop(self, member: Member, reason: str) -> None:

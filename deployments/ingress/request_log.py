@@ -83,6 +83,23 @@ class RequestLog(QueueHandler):
             writer.handlers[0].close()
 
 
+class _LogFile(WatchedFileHandler):
+    """Loses lines while the file cannot be written, and goes on when it can."""
+
+    _has_warned = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # It could not be reopened, which would end the writing thread.
+            self.handleError(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger(__name__).warning("request_log: cannot write %s", self.baseFilename)
+
+
 def _open(name: str | None) -> logging.Handler:
     if name is None:
         handler = logging.StreamHandler()
@@ -91,7 +108,7 @@ def _open(name: str | None) -> logging.Handler:
     try:
         (path := Path(name).expanduser()).parent.mkdir(parents=True, exist_ok=True)
         # Each line is one append, so ingresses can share the file. It is reopened after a rotation.
-        return WatchedFileHandler(path)
+        return _LogFile(path)
     except OSError as error:
         raise StartupError(f"request_log: cannot write {name}: {error.strerror}") from None
 
@@ -115,7 +132,7 @@ class RefusalLog:
         await self._app(scope, receive, send_and_watch)
 
     def _note(self, scope: Scope, status: int, body: bytes) -> None:
-        if not body.startswith(b'{"error"') or scope["path"].endswith("/health"):
+        if not body.startswith(b'{"error"') or (status, scope["path"][-7:]) == (503, "/health"):
             return  # A probe that finds the server unready has had its answer.
         error = json.loads(body)["error"]
         self._count(reason := _BY_CODE.get(error["code"], _BY_STATUS[status]))

@@ -81,14 +81,14 @@ class ReplicaCore:
         finally:
             self._lifecycle.finish(active, time.monotonic())
 
-    async def poll(self, since: int | None) -> Update:
+    async def poll(self, since: int | None, repairs: bool = False) -> Update:
         """Return the events after `since`, giving some a moment to happen if there are none."""
-        if since is not None and since >= self._last_urgent:
+        if since is not None and since >= self._last_urgent and not repairs:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
         await self.engine.check_health()  # A failed poll stops the routing before Ray would.
         with self.state.lock:
-            return self.state.update(since, self.engine.load(), time.monotonic())
+            return self.state.update(since, self.engine.load(), time.monotonic(), repairs)
 
     def describe_slots(self) -> list[dict[str, object]]:
         now = time.monotonic()

@@ -67,9 +67,9 @@ class Replica:
             async for previews in messages:
                 yield previews
 
-    async def poll(self, since: int | None, *, replica_id: str) -> Update:
+    async def poll(self, since: int | None, repairs: bool, *, replica_id: str) -> Update:
         self._confirm(replica_id)
-        return await self._core.poll(since)
+        return await self._core.poll(since, repairs)
 
     async def describe(self, *, replica_id: str) -> dict[str, Any]:
         self._confirm(replica_id)

@@ -19,3 +19,11 @@ def read_config(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UnsupportedModelError(f"{path} does not hold a JSON object")
     return config
+
+
+def read_text_config(model_dir: Path) -> dict[str, Any]:
+    """Return config.json, flattened if the model also sees images and nests its text part."""
+    config = read_config(model_dir / "config.json", optional=True)
+    if isinstance(text := config.get("text_config"), dict):
+        return text | {key: value for key, value in config.items() if value is not None}
+    return config

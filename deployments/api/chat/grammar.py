@@ -4,7 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -104,7 +104,7 @@ class GrammarWriter:
             raise ApiError(f"The schema cannot be enforced: {problem}", param)
 
     def _find_problem(self, grammar: str) -> str:
-        before_compiling()
+        before_compiling(partial(self._problem, grammar))
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some limits are met only here.
@@ -114,7 +114,7 @@ class GrammarWriter:
 
     def _tokenizer(self) -> LLTokenizer:
         if self._loaded is None:
-            before_compiling()
+            before_compiling(self._tokenizer)
         with self._lock:  # It takes up to a second, and a simulation never needs it.
             if self._loaded is None:
                 self._loaded = LLTokenizer(

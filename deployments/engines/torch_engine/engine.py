@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from prometheus_client.core import Metric
@@ -54,7 +55,7 @@ class TorchEngine:
         self._runner = runner
         self._factories = [*custom, grammars]  # The grammar has the last word.
         self._has_custom = bool(custom)
-        self._makers = ThreadPoolExecutor(2, "processors")  # Slow grammars delay only each other.
+        self._compilers = ThreadPoolExecutor(2, "grammars")  # Slow grammars delay only each other.
         self._rates = state.rates
         self._changed = threading.Condition(state.lock)
         self.copier = Copier(runner.kv, store, self.scheduler, self._changed)
@@ -72,11 +73,11 @@ class TorchEngine:
         return len(self.scheduler.waiting)
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        may_be_slow = self._has_custom or request.sampling.grammar is not None or request.output
-        if may_be_slow:
-            processors = await self._loop.run_in_executor(
-                self._makers, self._make_processors, request
-            )
+        if request.sampling.grammar is not None:
+            make = partial(self._make_processors, request)
+            processors = await self._loop.run_in_executor(self._compilers, make)
+        elif self._has_custom or request.output:  # These can be slow too, though far less so.
+            processors = await asyncio.to_thread(self._make_processors, request)
         else:
             processors = built_in(request)
         with self._changed:
@@ -130,7 +131,7 @@ class TorchEngine:
             self._changed.notify()
         self._thread.join(timeout=10)  # It may hang.
         self.copier.close()
-        self._makers.shutdown(wait=False, cancel_futures=True)
+        self._compilers.shutdown(wait=False, cancel_futures=True)
 
     def _make_processors(self, request: Request) -> list[LogitsProcessor]:
         made = [factory(request) for factory in self._factories]

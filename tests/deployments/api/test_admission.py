@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import threading
 import tracemalloc
 from collections import Counter
@@ -189,6 +190,85 @@ class TestWithLittleMemory:
         for fields in {"prompt": ["word " * 200] * 64}, {"prompt": "a", "n": 128}:
             assert (await http.post(COMPLETIONS, json=fields)).status_code == 413
         assert not engine.requests
+
+
+def test_a_full_budget_ends_no_running_request_for_an_ordinary_reply():
+    limit = [256 * MIB]
+    budget = Budget(lambda: limit[0])
+    with Ticket(budget) as running:
+        limit[0] = 0
+        running.reply.add(10_000)
+        assert running.reply.size == 10_000
+
+
+@pytest.mark.parametrize("budget", [Budget(lambda: 4 * MIB)])
+async def test_slow_uploads_give_way_when_memory_is_short(app, http, budget, monkeypatch):
+    statuses = []
+
+    async def send(message):
+        statuses.extend(filter(None, [message.get("status")]))
+
+    sizes = [1900, 1000, 450, 200]
+    uploads = []
+    for size in sizes:
+        body = {"pad": " " * 1024 * size}
+        uploads.append(asyncio.create_task(call(app, CHAT, body, send, more_body=True)))
+        await eventually(lambda: len(budget.awaiting_client) == len(uploads))
+    body = {"messages": HELLO, "pad": " " * 100_000}
+    monkeypatch.setattr("deployments.api.admission.SLOW_CLIENT_SECONDS", 3600)
+    assert (await http.post(CHAT, json=body)).status_code == 429
+    monkeypatch.setattr("deployments.api.admission.SLOW_CLIENT_SECONDS", 0)
+    assert (await http.post(CHAT, json=body)).status_code == 200
+    await uploads[0]
+    assert (statuses, [upload.done() for upload in uploads]) == ([429], [True, False, False, False])
+    for upload in uploads[1:]:
+        upload.cancel()
+    await asyncio.wait(uploads)
+    assert budget.num_bytes == 0
+
+
+ECHO = {"prompt": "word " * 1500, "n": 128, "echo": True, "logprobs": 20}
+
+
+@pytest.mark.parametrize("max_context", [2048])
+async def test_behind_a_proxy_a_large_reply_waits_for_the_queue_to_empty(app):
+    queue, num_bytes = [], 0
+
+    async def enqueue(message):  # As Serve's send does, it never waits.
+        queue.append(message)
+
+    replying = asyncio.create_task(call(app, COMPLETIONS, ECHO, enqueue))
+    while not replying.done() or queue:
+        await asyncio.wait([replying], timeout=0.01)
+        assert len(queue) <= 6
+        taken, queue[:] = list(queue), []  # `taken` lives on, as Serve's last batch does.
+        num_bytes += sum(len(m.get("body", b"")) for m in pickle.loads(pickle.dumps(taken)))
+    assert num_bytes > 10 * MIB
+
+
+@pytest.mark.parametrize("max_context", [2048])
+async def test_an_error_is_never_written_into_the_middle_of_an_event(app, deadlines):
+    sent = []
+
+    async def send(message):
+        if deadlines._running and sent and sent[-1] and not sent[-1].endswith(b"\n\n"):
+            next(iter(deadlines._running)).reschedule(0)
+            await asyncio.Future()  # The client is slow, and the deadline comes.
+        sent.append(message.get("body", b""))
+
+    await call(app, COMPLETIONS, ECHO | {"stream": True}, send)
+    assert not any(b'"error"' in body or b"[DONE]" in body for body in sent)
+
+
+async def test_a_huge_body_with_a_new_grammar_is_not_tokenised_among_the_grammars(
+    http, monkeypatch
+):
+    threads, encode = [], windows.encode
+    name = lambda: threading.current_thread().name.partition("_")[0]  # noqa: E731
+    monkeypatch.setattr(windows, "encode", lambda *args: threads.append(name()) or encode(*args))
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "new"}}}
+    await ask(http, CHAT, response_format=schema, pad=" " * 2 * MIB)
+    assert threads == ["large-work"]
 
 
 async def test_an_upload_that_stalls_gives_its_memory_back(app, deadlines, budget):

@@ -4,17 +4,24 @@ import asyncio
 import json
 import pickle
 import socket
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import uvicorn
 
+from deployments.api import slow_clients
 from deployments.ingress.listener import bind_port, listen
 from deployments.proxy import Bounded
 from tests.deployments.api.scripted import COMPLETIONS
 
 SECONDS = 2
 BODY = json.dumps({"prompt": "word " * 1500, "n": 128, "echo": True, "logprobs": 2}).encode()
-pytestmark = pytest.mark.parametrize("max_context", [2048])
+
+
+@pytest.fixture
+def max_context():
+    return 2048
 
 
 @pytest.fixture(params=["own listener", "proxy"])
@@ -61,3 +68,16 @@ async def test_a_client_that_reads_2_kb_a_second_is_served(client):
 
 async def test_a_client_that_reads_nothing_is_dropped(client):
     await asyncio.wait_for(client[1].wait(), 120)
+
+
+@pytest.mark.parametrize(
+    ("unsent", "num_looks"), [([9], 5), ([9, 9, 8], 11)], ids=["never", "once"]
+)
+async def test_a_client_that_has_read_slowly_gets_twice_as_long(monkeypatch, unsent, num_looks):
+    """With ordinary buffers its kernel reports progress only every 128 KiB, over a minute apart."""
+    counts = Mock(side_effect=unsent + unsent[-1:] * 20)
+    monkeypatch.setattr(slow_clients, "_count_unsent", counts)
+    slow_clients.note_connection(scope := {}, Mock(__self__=SimpleNamespace(transport=Mock())))
+    with pytest.raises(TimeoutError):
+        await slow_clients.send_while_read(scope, lambda _: asyncio.Future(), {}, 0.004)
+    assert counts.call_count == num_looks

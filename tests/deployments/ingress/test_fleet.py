@@ -5,9 +5,11 @@ from contextlib import aclosing
 
 import pytest
 
+from cache.events import Stored
 from cache.hashing import BlockHasher
 from deployments.config import Settings
 from deployments.ingress import fleet as fleet_module
+from deployments.ingress.deployment import _budget_limits
 from deployments.ingress.failover import Failover
 from deployments.ingress.fleet import Fleet
 from deployments.ingress.metrics import IngressMetrics
@@ -33,21 +35,26 @@ class Control:
     """A replica's end of the control calls. A test decides what goes wrong with them."""
 
     def __init__(self):
-        self.state, self.load = ToyReplica().state, Load()
+        self.state, self.load, self.updates = ToyReplica().state, Load(), []
         self.error = None
         self.before_failing = lambda: asyncio.sleep(0)
+        self.before_answering = lambda method: asyncio.sleep(0)
         self.num_polls = 0
         self.was_complete = self.is_killed = False
 
     async def call(self, method, *args, timeout=5):
         self.num_polls += method == "poll"
+        await self.before_answering(method)
         if self.error:
             await self.before_failing()
             raise self.error
         if method == "note_complete":
             self.was_complete |= args[0]
             return self.was_complete
-        return self.state.update(*args, self.load, 0) if method == "poll" else {"max_context": 99}
+        if method == "poll":
+            self.updates.append(self.state.update(args[0], self.load, 0, args[1]))
+            return self.updates[-1]
+        return {"max_context": 99}
 
     def kill(self):
         self.is_killed = True
@@ -117,6 +124,41 @@ async def test_health_waits_for_all_replicas_once_even_over_a_restart(new_fleet,
     await eventually(lambda: first.is_healthy and controls["a"].was_complete)
     first.close()
     assert (await new_fleet(only_a)).is_healthy
+
+
+async def test_a_new_replica_that_answers_late_does_not_undo_what_another_knew(calls, controls):
+    fleet = Fleet(Settings(replicas=3), calls, IngressMetrics())
+    controls["a"].was_complete = True
+
+    async def answer_late(method):
+        await eventually(lambda: method != "note_complete" or fleet.is_healthy)
+
+    controls["b"].before_answering = answer_late
+    fleet.set_members(dict(reversed(controls.items())))
+    await eventually(lambda: len(fleet.ready()) == 2)
+    assert fleet.is_healthy
+    fleet.close()
+
+
+async def test_losing_a_replica_takes_no_memory_from_running_requests(new_fleet, controls):
+    fleet = await new_fleet(controls | {"c": Control()})
+    memory, further_choices = _budget_limits(Settings(), fleet)
+    assert (memory(), further_choices()) == (384 * 2**20, 384)
+    fleet.set_members(controls)
+    assert (memory(), further_choices()) == (384 * 2**20, 256)
+
+
+async def test_a_stale_prediction_is_repaired_without_listing_the_disk(new_fleet, controls, calls):
+    control = controls["a"]
+    control.state.log.sources.append(lambda: [Stored("disk", [b"on disk"])])
+    fleet = await new_fleet({"a": control})
+    index = fleet.router.replicas["a"]
+    index.device.add(b"never there")
+    calls.queues["a"].put_nowait(Delta([7], "length", Start({}, missed={"stale": 16})))
+    await collect(fleet)
+    await eventually(lambda: not index.device)
+    later = [event for update in control.updates[1:] for event in update.events]
+    assert (index.disk, {event.tier for event in later}) == ({b"on disk"}, {"device", "ram"})
 
 
 async def test_serves_own_number_of_replicas_is_the_one_to_wait_for(new_fleet, controls):

@@ -1,10 +1,12 @@
 """Refusals are logged and counted, and the log's file is pure JSON."""
 
 import json
+import logging
 
 import httpx
 import pytest
 
+from benchmarks.server import wait_until
 from deployments.config import API_KEY, Settings, StartupError
 from deployments.ingress.auth import Keys, protect
 from deployments.ingress.metrics import IngressMetrics
@@ -43,6 +45,7 @@ def refuse(app, deadlines, monkeypatch, tmp_path):
     [
         ("POST", CHAT, {"json": ASK}, 401, "unauthorized"),
         ("GET", "/api/tags", {}, 404, "unknown_route"),
+        ("GET", "/v1/models/health", {}, 401, "unauthorized"),
         ("GET", '/a%0A%1B[31m"', {}, 404, "unknown_route"),
         ("GET", CHAT, {"headers": KEY}, 405, "unknown_route"),
         ("POST", CHAT, {"json": {"messages": "secret"}, "headers": KEY}, 400, "invalid_request"),
@@ -75,3 +78,15 @@ async def test_so_is_one_by_the_replicas_but_not_an_answer(refuse, engine, error
 def test_a_file_that_cannot_be_written_stops_the_start(tmp_path):
     with pytest.raises(StartupError, match="request_log: cannot write"):
         RequestLog(Settings(request_log=str(tmp_path)))
+
+
+def test_the_log_goes_on_after_its_folder_has_been_away(tmp_path, caplog):
+    folder, logger = tmp_path / "logs", logging.getLogger("warmslot.requests")
+    log = RequestLog(Settings(request_log=str(folder / "log")))
+    folder.rename(tmp_path / "old")
+    logger.info("lost")
+    wait_until(lambda: "cannot write" in caplog.text)
+    folder.mkdir()
+    logger.info("kept")
+    log.close()
+    assert (folder / "log").read_text() == "kept\n"
