@@ -247,7 +247,8 @@ async def test_behind_a_proxy_a_large_reply_waits_for_the_queue_to_empty(app):
 
 
 @pytest.mark.parametrize("max_context", [2048])
-async def test_an_error_is_never_written_into_the_middle_of_an_event(app, deadlines):
+async def test_an_error_is_never_written_into_the_middle_of_an_event(app, deadlines, monkeypatch):
+    monkeypatch.setattr("deployments.api.transport._WRITE_BYTES", 1024)
     sent = []
 
     async def send(message):
