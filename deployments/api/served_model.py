@@ -13,6 +13,7 @@ from deployments.api.errors import ApiError
 from deployments.api.openai.schemas import SamplingDefaults
 from deployments.api.text import Spellings
 from deployments.startup.model_config import read_config, read_text_config
+from deployments.startup.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,7 +42,8 @@ class ServedModel:
         cls, model_dir: Path, name: str, max_context: int, hasher: BlockHasher
     ) -> "ServedModel":
         """Read a model's folder without running any code in it, or raise `ValueError`."""
-        templater, tokenizer = _load_tokenizer(model_dir)
+        templater = load_tokenizer(model_dir)
+        tokenizer: Tokenizer = templater.backend_tokenizer
         config = read_text_config(model_dir)
         vocab_size = config.get("vocab_size")
         if not isinstance(vocab_size, int):
@@ -85,28 +87,6 @@ class ServedModel:
         if len(text) > _MAX_CHARS_PER_TOKEN * self.max_tokenized:
             return None
         return windows.encode(self.tokenizer, text, add_special_tokens, room or self.max_context)
-
-
-def _load_tokenizer(model_dir: Path) -> tuple["PreTrainedTokenizerBase", Tokenizer]:
-    from transformers import AutoTokenizer  # Takes seconds, so not for every importer.
-
-    problem = f"{model_dir} has no usable tokenizer"
-    if not model_dir.is_dir():
-        raise ValueError(f"{problem}: it is not a folder")
-    try:
-        templater = AutoTokenizer.from_pretrained(
-            model_dir, local_files_only=True, trust_remote_code=False
-        )
-        tokenizer: Tokenizer = templater.backend_tokenizer
-    except Exception as error:  # tokenizers raises plain `Exception`.
-        raise ValueError(f"{problem}: {error}") from error
-    # Given only a config, transformers makes up a tokenizer that has no words.
-    if tokenizer.get_vocab_size() <= len(tokenizer.get_added_tokens_decoder()):
-        raise ValueError(f"{problem}: tokenizer.json is missing or has no vocabulary")
-    # Some files keep these from training, and would silently change a prompt.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return templater, tokenizer
 
 
 def _listed(tokens: Any) -> list[int]:

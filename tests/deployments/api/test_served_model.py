@@ -12,6 +12,7 @@ from deployments.api.served_model import ServedModel
 from deployments.api.windows import WINDOW
 from deployments.protocol import Sampling
 from tests.deployments.api.scripted import HELLO
+from tests.resources import ROOT
 
 
 @pytest.fixture
@@ -91,3 +92,29 @@ def test_only_the_beginning_of_a_huge_text_is_tokenised(model):
 def test_a_long_text_of_few_tokens_is_tokenised_whole(model):
     text = ("#" * 64 + "\n") * 100
     assert model.encode(text, False) == model.tokenizer.encode(text).ids
+
+
+def test_the_tokens_are_those_of_the_models_own_file(model):
+    assert model.encode("Steps:\n\n1. Mix", False) == [21831, 42, 1116, 33, 30, 18212]
+
+
+def test_no_step_of_the_file_is_lost_but_the_configs_tokens_are_added(folder):
+    edit(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    edit(folder / "tokenizer_config.json", additional_special_tokens=["<|NEW|>"])
+    model = load(folder)
+    assert model.encode("HELLO<|NEW|>", False) == [*model.encode("hello", False), 49152]
+
+
+def test_a_model_with_only_a_sentencepiece_file_is_served(tmp_path):
+    import sentencepiece
+
+    lines = (ROOT / "docs/architecture.md").read_text().splitlines()
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 600, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, **options
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 600}')
+    own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    request = engine_request(b'{"prompt": "The router \\u00e9 123"}', load(tmp_path), "id")
+    assert (request.prompt, request.stop_tokens) == (own.encode("The router é 123"), {2})

@@ -9,9 +9,9 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 from llguidance.hf import from_tokenizer
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from deployments.protocol import InvalidRequestError, Request
+from deployments.startup.tokenizer import load_tokenizer
 
 
 class GrammarMask:
@@ -54,7 +54,7 @@ class Grammars:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        tokenizer = AutoTokenizer.from_pretrained(self._model_dir, trust_remote_code=False)
+        tokenizer = load_tokenizer(self._model_dir)
         return from_tokenizer(tokenizer, self._vocab_size)  # type: ignore[arg-type]
 
     def _compile(self, grammar: str) -> LLMatcher:
