@@ -136,8 +136,8 @@ def _response_term(response_format: dict[str, Any]) -> str:
     if response_format["type"] != "json_schema" or not isinstance(described, dict):
         message = "Give the type text, json_object, or json_schema with a json_schema."
         raise ApiError(message, "response_format")
-    schema = described.get("schema")
-    return json_term({"type": "object"} if schema is None else schema, "response_format")
+    schema = {"type": "object"} if described.get("schema") is None else described["schema"]
+    return json_term(schema, "response_format", lenient=not described.get("strict"))
 
 
 def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:

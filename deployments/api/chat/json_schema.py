@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from deployments.api.chat.keywords import adapt
 from deployments.api.errors import ApiError
 
 MAX_SCHEMA_CHARS = 100_000
@@ -28,11 +29,9 @@ def json_term(schema: Any, param: str, lenient: bool = False) -> str:
     # llguidance reads its options from the root alone, so these replace any of the client's.
     options = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
     try:
-        # One line of ASCII that is one JSON value, so nothing in it can be read as Lark.
-        text = json.dumps({**schema, "x-guidance": options}, allow_nan=False, separators=(",", ":"))
+        check_size(len(json.dumps(schema, allow_nan=False, separators=(",", ":"))), param)
     except ValueError:
         raise ApiError("The schema holds a number that is not finite.", param) from None
-    check_size(len(text), param)
     if _depth_through([schema, *targets.values()]) > MAX_REFERENCE_DEPTH:
         message = (
             f"The definitions that hold $refs add up to more than {MAX_REFERENCE_DEPTH} levels."
@@ -40,6 +39,8 @@ def json_term(schema: Any, param: str, lenient: bool = False) -> str:
         raise ApiError(message, param)
     if not _can_end(schema, targets):
         raise ApiError("Unsatisfiable schema: it must contain itself without end.", param)
+    # One line of ASCII that is one JSON value, so nothing in it can be read as Lark.
+    text = json.dumps({**adapt(schema, lenient), "x-guidance": options}, separators=(",", ":"))
     return f"%json {text}"
 
 

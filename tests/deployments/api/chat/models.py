@@ -36,8 +36,9 @@ def tool(name, parameters=None, **more):
 TOOLS = [tool("weather", CITY), tool("now")]
 
 
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def schema_format(schema, strict=True):
+    described = {"name": "answer", "schema": schema, "strict": strict}
+    return {"type": "json_schema", "json_schema": described}
 
 
 def hermes(name, arguments):
