@@ -34,7 +34,13 @@ def plan_chat(
     tools, tool_choice = body.offer()
     parallel = body.parallel_tool_calls and not body.functions  # The older form has one call.
     plan = model.planner.plan(
-        body.history(), tools, tool_choice, parallel, response_format, body.chat_template_kwargs
+        body.history(),
+        tools,
+        tool_choice,
+        parallel,
+        response_format,
+        body.chat_template_kwargs,
+        body.reasoning_effort,
     )
     try:
         check_unicode(plan.text)  # The arguments of a call are JSON, and can hide one in an escape.

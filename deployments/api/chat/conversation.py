@@ -1,13 +1,17 @@
 """Messages and tools in every form that OpenAI has had, reduced to today's."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from deployments.api.chat.effort import Effort
 from deployments.api.validation import FieldError, JsonObject, Schema, Text, Unsupported
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 16_384
+# Claude Code begins its system prompt with a line that changes, and would spoil the whole prefix.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?", re.IGNORECASE)
 
 Json = dict[str, Any]
 
@@ -82,6 +86,8 @@ class Message(Schema):
             function = self.function_call.plain()
             calls.append({"id": legacy_call_id, "type": "function", "function": function})
         content = self.content or self.refusal or (None if calls else "")
+        if role == "system" and content:
+            content = _BILLING_LINE.sub("", content)
         optional = {
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
@@ -166,6 +172,7 @@ class Conversation(Schema):
     parallel_tool_calls: bool = True
     functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     function_call: FunctionChoice | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: JsonObject = Field({})
 
     unsupported: ClassVar[Unsupported] = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from deployments.api.chat.effort import Effort
 from deployments.api.chat.grammar import GrammarWriter, constrains
 from deployments.api.chat.markup import (
     CALL_CLOSE,
@@ -51,13 +52,15 @@ class ChatPlanner:
         parallel_tool_calls: bool | None = None,
         response_format: dict[str, Any] | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        effort: Effort | None = None,
     ) -> ChatPlan:
         functions, forced = _callable_functions(tools or [], tool_choice)
         names_one = isinstance(tool_choice, dict) and tool_choice.get("type") == "function"
         parallel = parallel_tool_calls is not False and not names_one
         # The prompt lists every tool whatever the choice, so a new choice keeps the cached prefix.
         template = self._with_tools if tools else self._without_tools
-        text = template.render(messages, tools or [], template_kwargs or {})
+        variables = (template.variables_for(effort) if effort else {}) | (template_kwargs or {})
+        text = template.render(messages, tools or [], variables)
         thinking = _thinking_after(text) if template.thinks else Thinking.OFF
         grammar = self._grammars.write(
             None if forced else response_format,

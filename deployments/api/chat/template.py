@@ -4,8 +4,10 @@ import inspect
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from deployments.api.chat.effort import Effort, effort_variables
 from deployments.api.chat.markup import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, CallFormat, call_head
 from deployments.api.errors import ApiError
 
@@ -40,6 +42,7 @@ class ChatTemplate:
         self.call_format = CallFormat.LLAMA if is_llama else CallFormat.HERMES
         self.thinks = THINK_CLOSE in self._source or "<think>" in self._source
         arguments = inspect.signature(templater.apply_chat_template).parameters
+        self._efforts: dict[Effort, dict[str, Any]] = {}
         self._reserved = {*arguments, *_RENDERER_NAMES}
 
     def render(self, messages: list[Message], tools: list[Tool], variables: dict[str, Any]) -> str:
@@ -65,6 +68,16 @@ class ChatTemplate:
             except Exception as error:  # A template is a program, and can raise anything.
                 failures.append(str(error)[:300])
         raise ApiError(f"The model's chat template failed: {failures[0]}", "messages")
+
+    def variables_for(self, effort: Effort) -> dict[str, Any]:
+        if effort not in self._efforts:
+            self._efforts[effort] = effort_variables(effort, self._source, self._accepts)
+        return self._efforts[effort]
+
+    def _accepts(self, variables: dict[str, Any]) -> bool:
+        with suppress(ApiError):
+            return bool(self.render([{"role": "user", "content": "Hello"}], [], variables))
+        return False
 
     def _forms(self, messages: list[Message], tools: list[Tool]) -> Iterator[list[Message]]:
         """Yield the conversation in the usual form, then in one for templates that refuse it."""

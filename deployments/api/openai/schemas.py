@@ -171,7 +171,6 @@ class ChatBody(GenerationBody, Conversation):
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
-        "reasoning_effort": (),
         "add_special_tokens": (False,),
     }
 

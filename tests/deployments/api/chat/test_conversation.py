@@ -144,3 +144,15 @@ async def test_every_request_of_real_agent_dialogues_is_accepted(http, model, ma
             assert response.status_code == 200
         else:
             assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+async def test_a_changing_billing_line_leaves_the_prompt_alone(http, engine, role):
+    lines = [f"x-anthropic-billing-header: cch={number};" for number in range(2)]
+    parts = [{"type": "text", "text": text} for text in (lines[1], "Be brief.")]
+    for content in "Be brief.", f"{lines[0]}\r\nBe brief.", parts:
+        messages = [{"role": role, "content": content}, {"role": "user", "content": lines[0]}]
+        await choices_of(http, CHAT, messages=messages, reasoning_effort="low")
+    first, *others = (request.prompt for request in engine.requests)
+    assert others == [first, first]
+    assert lines[0] in engine.tokenizer.decode(first)  # A user's own text stays.

@@ -100,3 +100,28 @@ def test_every_agent_turn_extends_the_prompt_before_it(smol):
                 assert text.startswith(before)
                 assert (messages[at - 1]["content"] or "") in text[len(before) :]
                 before = text
+
+
+PRINTS_ANY = "Effort {{ reasoning_effort | default('medium') }}"
+TAKES_THREE = "{{ reasoning_effort if reasoning_effort in ['no_think', 'low', 'high'] else 1 / 0 }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (PRINTS_ANY, {None: "Effort medium", "high": "Effort high", "none": "Effort low"}),
+        (TAKES_THREE, {"none": "no_think", "minimal": "low", "medium": "high", "max": "high"}),
+        ("{{ enable_thinking }} {{ thinking }}", {"none": "False False", "low": "True True"}),
+    ],
+)
+def test_reasoning_effort_reaches_the_template_in_words_that_it_takes(
+    model_dir, template, expected
+):
+    model = Model(model_dir, template)
+    assert {effort: model.plan(ASK, effort=effort).text for effort in expected} == expected
+
+
+def test_no_effort_turns_thinking_off_unless_a_variable_says_otherwise(qwen):
+    assert qwen.plan(ASK, effort="none").text.endswith("<think></think>")
+    overruled = qwen.plan(ASK, template_kwargs={"enable_thinking": True}, effort="none")
+    assert overruled.text.endswith("[assistant]")
