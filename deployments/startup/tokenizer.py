@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(model_dir: Path) -> "PreTrainedTokenizerBase":
-    """Read tokenizer.json, or else SentencePiece's tokenizer.model, and run no code of the model."""
+    """Read tokenizer.json, or else SentencePiece's tokenizer.model, and run none of its code."""
     from transformers import AutoTokenizer  # Takes seconds, so not for every importer.
 
     problem = f"{model_dir} has no usable tokenizer"
