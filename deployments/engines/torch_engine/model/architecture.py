@@ -14,6 +14,7 @@ _CLASSES = {
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
 }
 _REFUSED_KEYS = {
     "quantization_config": "quantised weights",
@@ -40,6 +41,7 @@ class Architecture:
     max_context: int
     norm_eps: float
     rope: Rope
+    rotates: tuple[bool, ...]  # for each layer, whether it applies RoPE
     windows: tuple[int | None, ...]  # for each layer, how many positions a token sees; None is all
     qkv_bias: bool
     output_bias: bool
@@ -59,7 +61,7 @@ def read_architecture(model_dir: Path) -> Architecture:
     _check_features(config)
 
     family = config.model_type
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    attention_bias = family in ("llama", "qwen3", "smollm3") and config.attention_bias
     head_size = getattr(config, "head_dim", None) or (
         config.hidden_size // config.num_attention_heads
     )
@@ -74,10 +76,11 @@ def read_architecture(model_dir: Path) -> Architecture:
         max_context=_max_context(config),
         norm_eps=config.rms_norm_eps,
         rope=read_rope(config, head_size),
+        rotates=_rotates(config),
         windows=_windows(config),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
+        mlp_bias=family in ("llama", "smollm3") and config.mlp_bias,
         qk_norm=family == "qwen3",
         tied_head=config.tie_word_embeddings,
     )
@@ -121,8 +124,21 @@ def _check_features(config: Any) -> None:
             raise _unsupported(f"the layer type {kind!r}")
 
 
+def _rotates(config: Any) -> tuple[bool, ...]:
+    count: int = config.num_hidden_layers
+    if config.model_type != "smollm3":
+        return (True,) * count
+    if len(config.no_rope_layers) < count:
+        raise UnsupportedModelError(f"no_rope_layers must have an entry for all {count} layers")
+    return tuple(map(bool, config.no_rope_layers[:count]))  # Despite the name, 1 means RoPE.
+
+
 def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("qwen2", "qwen3"):
+    slides = config.model_type == "smollm3" and "sliding_attention" in config.layer_types
+    if slides and not (config.use_sliding_window and config.sliding_window):
+        # transformers' attention backends disagree on what that means.
+        raise _unsupported("sliding layers without both use_sliding_window and a sliding_window")
+    if config.model_type in ("qwen2", "qwen3", "smollm3"):
         return tuple(
             config.sliding_window if kind == "sliding_attention" else None
             for kind in config.layer_types

@@ -116,7 +116,8 @@ class Layer:
         queries_and_keys = heads[:, : -arch.num_kv_heads]
         if self._qk_norm:
             queries_and_keys.copy_(self._qk_norm(queries_and_keys))
-        rotate_(queries_and_keys, freqs_cis)
+        if arch.rotates[self.index]:
+            rotate_(queries_and_keys, freqs_cis)
         heads = heads.to(kv.dtype)
         kv.write(self.index, rows, heads[:, arch.num_heads :])
         return torch.unflatten(heads[:, : arch.num_heads], 1, (arch.num_kv_heads, -1))

@@ -1,6 +1,7 @@
 """`Model`'s interface, with one C call for the whole forward pass."""
 
 from collections.abc import Sequence
+from ctypes import c_bool
 from itertools import accumulate
 
 import torch
@@ -48,6 +49,7 @@ class NativeModel:
             layers=(structs.Layer * len(layers))(*layers),
             norm=packer.vector(weights.take("model.norm.weight", arch.hidden_size)),
             head=packer.matrix(head),
+            rotates=(c_bool * len(layers))(*arch.rotates),
         )
         weights.refuse_leftovers()
         self._scratch = torch.empty(0, dtype=torch.float32)

@@ -1,6 +1,6 @@
 """The structs of c/kernels.h, which says what their fields mean."""
 
-from ctypes import POINTER, Structure, c_float, c_int, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_float, c_int, c_int64, c_void_p
 from typing import Any
 
 
@@ -26,6 +26,7 @@ class Model(Structure):
         ("layers", POINTER(Layer)),
         ("norm", c_void_p),
         ("head", Matrix),
+        ("rotates", POINTER(c_bool)),
     )
 
 

@@ -29,6 +29,7 @@ _TINY = Architecture(
     max_context=64,
     norm_eps=1e-5,
     rope=Rope(tuple(0.8**pair for pair in range(32)), 1.0),
+    rotates=(True, False),
     windows=(None, None),
     qkv_bias=True,
     output_bias=False,

@@ -31,11 +31,16 @@ static void rotate(float *restrict head, const float *restrict freqs_cis, int si
     }
 }
 
+static void rescale(float *head, int size, float scale) {
+    for (int i = 0; i < size; i += LANES) store(head + i, load(head + i) * scale);
+}
+
 typedef struct {
     const Model *model;
     const Step *step;
     const Layer *layer;
     half *kv;
+    bool rotates;
 } Projection;
 
 // Make some tokens' queries ready for attention, and write their KV.
@@ -48,12 +53,14 @@ static void place_heads(const void *context, int index) {
     float query_scale = LOG2_E / sqrtf(size);
     for (int token = index * TOKENS_PER_TASK; token < end; token++) {
         float *heads = step->heads + (size_t)token * p->layer->qkv.outputs;
+        const float *freqs_cis = step->freqs_cis + (size_t)token * size;
         for (int h = 0; h < model->num_heads + model->num_kv_heads; h++) {
             bool is_query = h < model->num_heads;
             const float *norm = is_query ? p->layer->query_norm : p->layer->key_norm;
             float *head = heads + h * size;
             if (norm) normalize(head, norm, head, size, model->norm_eps);
-            rotate(head, step->freqs_cis + (size_t)token * size, size, is_query ? query_scale : 1);
+            if (p->rotates) rotate(head, freqs_cis, size, is_query ? query_scale : 1);
+            else if (is_query) rescale(head, size, query_scale);
         }
         const float *fresh = heads + model->num_heads * size;
         half *row = p->kv + (size_t)step->rows[token] * row_size;
@@ -67,7 +74,8 @@ EXPORT void forward(const Model *model, const Step *step) {
     for (int index = 0; index < model->num_layers; index++) {
         const Layer *layer = &model->layers[index];
         const Plan *plan = &step->plans[index];
-        Projection p = {model, step, layer, step->kv + index * step->rows_per_layer * row_size};
+        half *kv = step->kv + index * step->rows_per_layer * row_size;
+        Projection p = {model, step, layer, kv, model->rotates[index]};
 
         normalize_rows(model, step->hidden, layer->attention_norm, step->normed, tokens);
         multiply(&layer->qkv, step->normed, tokens, step->heads, ASSIGN, threads);

@@ -27,6 +27,7 @@ typedef struct {
     const Layer *layers;
     const float *norm;
     Matrix head;
+    const bool *rotates;  // for each layer, whether it applies RoPE
 } Model;
 
 // A token in a job. It sees keys `first` to `end`, and key `end + i` if bit i of `tree` is set.

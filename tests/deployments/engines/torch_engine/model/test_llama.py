@@ -15,6 +15,8 @@ def rope(kind, **parameters):
 
 
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+SMOLLM3 = {"pad_token_id": None}  # The default lies outside the tiny vocabulary.
+SMOLLM3_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "no_rope_layer_interval": 2}
 MODELS = {
     "llama": ("llama", {}),
     "tied head": ("llama", {"tie_word_embeddings": True}),
@@ -36,6 +38,16 @@ MODELS = {
     "qwen2 window": ("qwen2", QWEN_WINDOW),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3 window and biases": ("qwen3", {"head_dim": 8, "attention_bias": True, **QWEN_WINDOW}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, **SMOLLM3}),
+    "smollm3 listed layers and yarn": (
+        "smollm3",
+        {"no_rope_layers": [0, 1, 1, 0], **SMOLLM3}
+        | rope("yarn", original_max_position_embeddings=128),
+    ),
+    "smollm3 window and biases": (
+        "smollm3",
+        {"attention_bias": True, "mlp_bias": True, **SMOLLM3, **SMOLLM3_WINDOW},
+    ),
 }
 
 

@@ -9,6 +9,9 @@ from deployments.engines.torch_engine.runner import ModelRunner, resolve_device
 from deployments.startup.model_config import UnsupportedModelError
 from tests.tiny_models import build_tiny_model
 
+SMOLLM3 = {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"]}
+SLIDING = SMOLLM3 | {"layer_types": ["sliding_attention"] * 3}
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -38,6 +41,9 @@ def edit_config(folder, **changes):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"sliding_window": 16}, "sliding_window"),
+        (SLIDING | {"sliding_window": 16}, "use_sliding_window"),
+        (SLIDING | {"use_sliding_window": True}, "a sliding_window"),
+        (SLIDING | {"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"is_causal": False}, "is_causal"),
         ({"hidden_size": "wide"}, "hidden_size"),
