@@ -34,7 +34,7 @@ def plan_chat(
     tools, tool_choice = body.offer()
     parallel = body.parallel_tool_calls and not body.functions  # The older form has one call.
     plan = model.planner.plan(
-        body.history(),
+        [_escaped(message, model) for message in body.history()],
         tools,
         tool_choice,
         parallel,
@@ -47,6 +47,15 @@ def plan_chat(
     except ValueError:
         raise ApiError("The messages hold a lone surrogate.", "messages") from None
     return plan
+
+
+def _escaped(message: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+    """Users and tools pass on files and web pages, in which anything may stand."""
+    if message["role"] not in ("user", "tool"):
+        return message
+    return message | {
+        key: model.escape(message[key]) for key in ("content", "name") if key in message
+    }
 
 
 def chat_request(body: ChatBody, plan: ChatPlan, model: ServedModel, request_id: str) -> Request:

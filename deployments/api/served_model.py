@@ -1,5 +1,6 @@
 """What the API knows of a model: its name, its limits, and how text becomes tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,9 @@ from tokenizers import Tokenizer
 
 from cache.hashing import BlockHasher
 from deployments.api import windows
+from deployments.api.chat.escaping import Escaper
 from deployments.api.chat.planner import ChatPlanner
+from deployments.api.chat.template import OWN_MARKUP
 from deployments.api.errors import ApiError
 from deployments.api.openai.schemas import SamplingDefaults
 from deployments.api.text import Spellings
@@ -35,11 +38,12 @@ class ServedModel:
     templater: "PreTrainedTokenizerBase"
     planner: ChatPlanner
     spellings: Spellings
+    escape: Callable[[str], str]  # keeps untrusted text from becoming control tokens
     sampling_defaults: dict[str, Any]
 
     @classmethod
     def load(
-        cls, model_dir: Path, name: str, max_context: int, hasher: BlockHasher
+        cls, model_dir: Path, name: str, max_context: int, hasher: BlockHasher, escapes: bool = True
     ) -> "ServedModel":
         """Read a model's folder without running any code in it, or raise `ValueError`."""
         templater = load_tokenizer(model_dir)
@@ -58,6 +62,8 @@ class ServedModel:
             defaults = SamplingDefaults.parse(generation_config)
         except ApiError as error:
             raise ValueError(f"{model_dir / 'generation_config.json'}: {error}") from None
+        template = f"{templater.chat_template} {OWN_MARKUP}"
+        escape = Escaper(tokenizer, template) if escapes else str
         added = tokenizer.get_added_tokens_decoder()
         return cls(
             name=name,
@@ -70,6 +76,7 @@ class ServedModel:
             templater=templater,
             planner=ChatPlanner(templater, vocab_size, frozenset(stop_tokens)),
             spellings=Spellings(tokenizer),
+            escape=escape,
             sampling_defaults=defaults.plain(),
         )
 

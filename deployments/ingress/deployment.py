@@ -50,8 +50,9 @@ class Ingress:
         loop = asyncio.get_running_loop()
         membership.follow(lambda actors: loop.call_soon_threadsafe(self._on_actors, actors))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
+        escapes = not settings.special_tokens_in_messages
         model = await asyncio.to_thread(  # It takes seconds, which the replicas need too.
-            ServedModel.load, model_dir, settings.public_name, 0, settings.hasher
+            ServedModel.load, model_dir, settings.public_name, 0, settings.hasher, escapes
         )
         await asyncio.to_thread(model.planner.warm_up)
         model.max_context = _guess_context(settings, model_dir)

@@ -16,9 +16,8 @@ def effort_variables(
 ) -> dict[str, Any]:
     """`source` is the template, and `accepts` says whether it renders with some variables."""
     switches = dict.fromkeys(_SWITCHES, effort != "none")
-    if (
-        effort == "none"
-    ):  # A template that prints any word would print one that is new to the model.
+    if effort == "none":
+        # Some templates print any word that they get, so give only one that the model knows.
         words = [word for word in _WORDS_FOR_NONE if re.search(f"[\"']{word}[\"']", source)]
         words.append("low")
     else:  # The nearest level that the template takes. Of two, the higher.

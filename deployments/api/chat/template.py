@@ -26,6 +26,7 @@ _TOOLS_INSTRUCTION = (
     f'{{"name": "the tool\'s name", "arguments": {{"an argument": "its value"}}}}\n{CALL_CLOSE}\n'
     "Its result will come back between <tool_response> and </tool_response>."
 )
+OWN_MARKUP = _TOOLS_INSTRUCTION  # has every tag that we write for a template without tools
 
 
 class ChatTemplate:
