@@ -1,5 +1,6 @@
 """The builder for clusters: describes the application, and starts nothing."""
 
+import sys
 from typing import Any
 
 import ray
@@ -7,6 +8,7 @@ import torch
 from ray import serve
 from ray.serve import Application
 
+from deployments.api.chat.summary import chat_warnings
 from deployments.api.served_model import ServedModel
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
 from deployments.engines.loading import check_engine, choose_engine
@@ -42,9 +44,11 @@ def resolve(settings: Settings) -> Settings:
     model_dir = fetch_model(settings, weights=False)
     try:
         check_engine(settings, model_dir)
-        ServedModel.load(model_dir, settings.public_name, 2, settings.hasher)
+        model = ServedModel.for_settings(settings, model_dir)
     except ValueError as error:
         raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
+    for warning in chat_warnings(model.planner):
+        print(f"warmslot: warning: {warning}", file=sys.stderr)
     return settings
 
 

@@ -2,15 +2,17 @@
 
 import typer
 
+from deployments.check import check_command
 from deployments.replay.bench import bench_command
 from deployments.replay.simulate import simulate_command
 
 app = typer.Typer(
-    help="Replay traffic, on a simulated cluster or against a live server.",
+    help="Check a model, or replay traffic on a simulated cluster or a live server.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks could show prompts.
 )
+app.command("check")(check_command)
 app.command("simulate")(simulate_command)
 app.command("bench")(bench_command)
 

@@ -51,6 +51,8 @@ class Settings(BaseModel):
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     revision: Name | None = None
     served_model_name: Name | None = None
+    chat_template: Name | None = None
+    response_template: Name | None = None
     special_tokens_in_messages: bool = False
     engine: Literal["auto", "torch", "vllm"] = "auto"
     engine_args: dict[str, Any] = {}

@@ -67,8 +67,8 @@ def _prepare(local: LocalSettings) -> Settings:
         raise StartupError(str(error)) from None
     # Paths are settled here, so that they mean the same in every process.
     paths = {"model": str(folder), "disk_cache_dir": str(local.tier_limits.disk_dir)}
-    for key, path in {"record_trace": local.record_trace, "request_log": local.request_log}.items():
-        if path:
+    for key in ("record_trace", "request_log", "chat_template", "response_template"):
+        if path := getattr(local, key):
             paths[key] = str(Path(path).expanduser().absolute())
     return settings.model_copy(update=paths | {"served_model_name": local.public_name})
 
@@ -91,7 +91,8 @@ def _serve(settings: Settings, host: str, port: int) -> None:
             _watch_health(watchdog, host, port, start_s=time.monotonic() - began)
             while not _is_healthy(host, port):
                 time.sleep(0.1)
-            print(banner(settings, _describe(ingress), host, port), flush=True)
+            replicas, chat = _ask(ingress.describe) or [], _ask(ingress.describe_chat) or {}
+            print(banner(settings, replicas, chat, host, port), flush=True)
             _wait_and_drain(ingress, settings.drain_timeout_s)
         finally:
             with suppress(TimeoutError):  # Whatever is left, and the rest of Serve, ends with Ray.
@@ -118,11 +119,10 @@ def _watch_health(watchdog: Watchdog, host: str, port: int, start_s: float) -> N
     watchdog.probe(lambda: _is_healthy(host, port), "/health has not answered 200", patience)
 
 
-def _describe(ingress: DeploymentHandle[Any]) -> list[dict[str, Any]]:
+def _ask(method: Any) -> Any:
     with suppress(Exception):  # An ingress that dies just now costs the banner its details.
-        response: Any = ingress.describe.remote()
-        return list(response.result(timeout_s=30))
-    return []
+        return method.remote().result(timeout_s=30)
+    return None
 
 
 def _wait_and_drain(ingress: DeploymentHandle[Any], seconds: float) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import mmh3
 import numpy as np
 
 from cache.hashing import BlockHash, count_held
@@ -20,16 +21,21 @@ class _BloomFilter:
         self._words = np.zeros(capacity // 2 + 1, np.uint64)
 
     def __contains__(self, block: BlockHash) -> bool:
+        block = _sixteen_bytes(block)
         word = self._words.item(int.from_bytes(block[:8], "little") % len(self._words))
         return bool(word) and all(word >> (byte & 63) & 1 for byte in block[8:16])
 
     def update(self, blocks: Iterable[BlockHash]) -> None:
-        rows = np.frombuffer(b"".join([block[:16] for block in blocks]), np.uint8).reshape(-1, 16)
+        rows = np.frombuffer(b"".join(map(_sixteen_bytes, blocks)), np.uint8).reshape(-1, 16)
         places = rows.view("<u8")[:, 0] % np.uint64(len(self._words))
         masks = np.bitwise_or.reduce(np.uint64(1) << (rows[:, 8:] & 63), axis=1)
         # A block that comes and goes again and again must not use up the capacity.
         self.size += int(np.count_nonzero(self._words[places] & masks != masks))
         np.bitwise_or.at(self._words, places, masks)
+
+
+def _sixteen_bytes(block: BlockHash) -> bytes:
+    return block[:16] if len(block) >= 16 else mmh3.mmh3_x64_128_digest(block)
 
 
 class Evictions:

@@ -21,4 +21,11 @@ def public_data(name):
     return path
 
 
+def real_template(name):
+    path = ROOT / ".templates" / f"{name}.jinja"
+    if not path.exists():
+        unavailable(f"{path} is missing: run make install")
+    return path.read_text()
+
+
 BOTH_ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]

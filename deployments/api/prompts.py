@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.api.admission import BYTES_PER_TOKEN, charge, checkpoint
+from deployments.api.answers import Remember
 from deployments.api.chat.conversation import Conversation
 from deployments.api.chat.planner import ChatPlan
 from deployments.api.errors import ApiError
@@ -29,7 +30,10 @@ _NEARLY_ZERO = 1e-6
 
 
 def plan_chat(
-    body: Conversation, model: ServedModel, response_format: dict[str, object] | None
+    body: Conversation,
+    model: ServedModel,
+    response_format: dict[str, object] | None,
+    streamed: bool = False,
 ) -> ChatPlan:
     tools, tool_choice = body.offer()
     parallel = body.parallel_tool_calls and not body.functions  # The older form has one call.
@@ -41,6 +45,7 @@ def plan_chat(
         response_format,
         body.chat_template_kwargs,
         body.reasoning_effort,
+        streamed,
     )
     try:
         check_unicode(plan.text)  # The arguments of a call are JSON, and can hide one in an escape.
@@ -58,12 +63,18 @@ def _escaped(message: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     }
 
 
-def chat_request(body: ChatBody, plan: ChatPlan, model: ServedModel, request_id: str) -> Request:
+def chat_request(
+    body: ChatBody, plan: ChatPlan, model: ServedModel, request_id: str
+) -> tuple[Request, Remember]:
     tokens = model.encode(plan.text, add_special_tokens=False)  # The template has written them.
     prompt = _check_prompt(tokens, model, "messages")
+    respelled, remember = model.answers.respell(prompt, body.cache_salt)
+    # The model's own tokens can be more, and must not cost the answer its room.
+    if len(respelled) + (body.token_limit or 1) <= model.max_context:
+        prompt = respelled
     logprobs = body.top_logprobs if body.logprobs else None
     blank = _without_prompt(body, model, request_id, plan.grammar, logprobs)
-    return _with_prompt(blank, prompt, body, model, default_max_tokens=model.max_context)
+    return _with_prompt(blank, prompt, body, model, default_max_tokens=model.max_context), remember
 
 
 def completion_requests(body: CompletionBody, model: ServedModel, request_id: str) -> list[Request]:

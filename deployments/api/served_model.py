@@ -9,12 +9,15 @@ from tokenizers import Tokenizer
 
 from cache.hashing import BlockHasher
 from deployments.api import windows
+from deployments.api.answers import RememberedAnswers
 from deployments.api.chat.escaping import Escaper
+from deployments.api.chat.options import ChatOptions
 from deployments.api.chat.planner import ChatPlanner
-from deployments.api.chat.template import OWN_MARKUP
+from deployments.api.chat.templates.history import OWN_MARKUP
 from deployments.api.errors import ApiError
 from deployments.api.openai.schemas import SamplingDefaults
 from deployments.api.text import Spellings
+from deployments.config import Settings
 from deployments.startup.model_config import read_config, read_text_config
 from deployments.startup.tokenizer import load_tokenizer
 
@@ -38,15 +41,29 @@ class ServedModel:
     templater: "PreTrainedTokenizerBase"
     planner: ChatPlanner
     spellings: Spellings
+    answers: RememberedAnswers
     escape: Callable[[str], str]  # keeps untrusted text from becoming control tokens
     sampling_defaults: dict[str, Any]
 
     @classmethod
+    def for_settings(cls, settings: Settings, model_dir: Path) -> "ServedModel":
+        """Its `max_context` is still to be set."""
+        options = ChatOptions.read(settings)
+        return cls.load(model_dir, settings.public_name, 0, settings.hasher, options)
+
+    @classmethod
     def load(
-        cls, model_dir: Path, name: str, max_context: int, hasher: BlockHasher, escapes: bool = True
+        cls,
+        model_dir: Path,
+        name: str,
+        max_context: int,
+        hasher: BlockHasher,
+        options: ChatOptions | None = None,
     ) -> "ServedModel":
         """Read a model's folder without running any code in it, or raise `ValueError`."""
+        options = options or ChatOptions()
         templater = load_tokenizer(model_dir)
+        templater.chat_template = options.chat_template or templater.chat_template
         tokenizer: Tokenizer = templater.backend_tokenizer
         config = read_text_config(model_dir)
         vocab_size = config.get("vocab_size")
@@ -63,19 +80,22 @@ class ServedModel:
         except ApiError as error:
             raise ValueError(f"{model_dir / 'generation_config.json'}: {error}") from None
         template = f"{templater.chat_template} {OWN_MARKUP}"
-        escape = Escaper(tokenizer, template) if escapes else str
+        escape = Escaper(tokenizer, template) if options.escapes else str
         added = tokenizer.get_added_tokens_decoder()
+        special = frozenset(token for token in added if added[token].special)
+        spellings = Spellings(tokenizer)
         return cls(
             name=name,
             max_context=max_context,
             hasher=hasher,
             vocab_size=vocab_size,
             stop_tokens=frozenset(stop_tokens),
-            special_tokens=frozenset(token for token in added if added[token].special),
+            special_tokens=special,
             tokenizer=tokenizer,
             templater=templater,
-            planner=ChatPlanner(templater, vocab_size, frozenset(stop_tokens)),
-            spellings=Spellings(tokenizer),
+            planner=ChatPlanner(templater, vocab_size, stop_tokens, options.response_template),
+            spellings=spellings,
+            answers=RememberedAnswers(spellings, added, special),
             escape=escape,
             sampling_defaults=defaults.plain(),
         )

@@ -1,7 +1,8 @@
 """From tokens to text, one token at a time."""
 
 import re
-from collections.abc import Container, Iterable, Sequence
+from array import array
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -136,11 +137,14 @@ class Answer:
         scanner: StopScanner,
         min_tokens: int = 0,
         discard: bool = False,  # The client asked for no tokens at all.
+        on_end: Callable[[Sequence[int]], None] | None = None,  # gets the answer's tokens
     ) -> None:
         self._detokenizer = detokenizer
         self._scanner = scanner
         self._min_tokens = min_tokens
         self._discard = discard
+        self._on_end = on_end
+        self._tokens = array("I")
         self._scores: list[Score] = []
         self._num_chars = 0
         self.num_tokens = 0
@@ -151,6 +155,14 @@ class Answer:
         if self._discard:
             self.finish_reason = "length" if delta.finish_reason else None
             return ""
+        text = self._read(delta)
+        if self._on_end:
+            self._tokens.extend(delta.tokens)
+            if self.finish_reason:
+                self._on_end(self._tokens)
+        return text
+
+    def _read(self, delta: Delta) -> str:
         scanner, text = self._scanner, ""
         for at, token in enumerate(delta.tokens):
             self.num_tokens += 1

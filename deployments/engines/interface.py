@@ -14,6 +14,17 @@ from deployments.engines.state import ReplicaState
 from deployments.protocol import Engine
 from router.messages import Load
 
+ALL_TIERS = ("device", "ram", "disk")
+
+
+@dataclass(frozen=True, slots=True)
+class Support:
+    """What an engine would do with a model, going by its config alone."""
+
+    runs: bool | None  # None if that cannot be told here
+    tiers: tuple[str, ...] = ()
+    note: str = ""
+
 
 @dataclass(slots=True)
 class EngineStats:

@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.admission import MEMORY_PER_REPLICA, Budget
+from deployments.api.chat.summary import chat_facts
 from deployments.api.deadlines import Deadlines
 from deployments.api.jobs import Services
 from deployments.api.routes import create_app
@@ -50,10 +51,9 @@ class Ingress:
         loop = asyncio.get_running_loop()
         membership.follow(lambda actors: loop.call_soon_threadsafe(self._on_actors, actors))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
-        escapes = not settings.special_tokens_in_messages
-        model = await asyncio.to_thread(  # It takes seconds, which the replicas need too.
-            ServedModel.load, model_dir, settings.public_name, 0, settings.hasher, escapes
-        )
+        # These take seconds, which the replicas need too.
+        model = await asyncio.to_thread(ServedModel.for_settings, settings, model_dir)
+        self._chat_facts = await asyncio.to_thread(chat_facts, model.planner)
         await asyncio.to_thread(model.planner.warm_up)
         model.max_context = _guess_context(settings, model_dir)
         self._tasks = [
@@ -93,6 +93,9 @@ class Ingress:
     async def describe(self) -> list[dict[str, Any]]:
         """Return the description of each replica that is ready."""
         return [self._fleet.members[name].description for name in sorted(self._fleet.ready())]
+
+    async def describe_chat(self) -> dict[str, str]:
+        return self._chat_facts
 
     async def own_metrics(self) -> tuple[str, list[Metric]]:
         return self._scraper.own_metrics()

@@ -7,7 +7,9 @@ from typing import Any
 from deployments.config import API_KEY, Settings
 
 
-def banner(settings: Settings, replicas: list[dict[str, Any]], host: str, port: int) -> str:
+def banner(
+    settings: Settings, replicas: list[dict[str, Any]], chat: dict[str, str], host: str, port: int
+) -> str:
     """`replicas` are their descriptions, since only they know what `auto` and free memory gave."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
@@ -16,7 +18,7 @@ def banner(settings: Settings, replicas: list[dict[str, Any]], host: str, port: 
     lines = [
         f"warmslot is ready at {url}/v1 with engine={settings.engine} "
         f"device={settings.device} replicas={settings.replicas}.",
-        *(f"  {name:<11}{value}" for name, value in facts.items()),
+        *(f"  {name:<12}{value}" for name, value in (facts | chat).items()),
         "\nTry:\n",
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
         f"{key}-d {shlex.quote(json.dumps(body))}",

@@ -5,13 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from deployments.api.chat.effort import Effort
+from deployments.api.chat.templates.effort import Effort
 from deployments.api.validation import FieldError, JsonObject, Schema, Text, Unsupported
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 16_384
 # Claude Code begins its system prompt with a line that changes, and would spoil the whole prefix.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?", re.IGNORECASE)
+_OTHER_REASONING_FIELDS = ("thinking", "reasoning_text", "reasoning_details", "thinking_blocks")
+_MAX_BLOCK_DEPTH = 4
 
 Json = dict[str, Any]
 
@@ -43,6 +45,19 @@ Content = Annotated[
 ]
 
 
+def _is_reasoning(part: object) -> bool:
+    kinds = ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
+    return isinstance(part, dict) and part.get("type") in kinds
+
+
+def _text_in(blocks: object, depth: int = 0) -> str:
+    if isinstance(blocks, list) and depth < _MAX_BLOCK_DEPTH:
+        return "".join(_text_in(block, depth + 1) for block in blocks)
+    if isinstance(blocks, dict) and depth < _MAX_BLOCK_DEPTH:
+        return _text_in(blocks.get("thinking") or blocks.get("text"), depth + 1)
+    return blocks if isinstance(blocks, str) else ""
+
+
 class FunctionCall(Schema):
     name: Text
     arguments: Text = "{}"
@@ -66,6 +81,24 @@ class Message(Schema):
     function_call: FunctionCall | None = None
 
     unsupported: ClassVar[Unsupported] = {"audio": ()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_reasoning(cls, fields: Any) -> Any:
+        """Each client has its own place for it: a field, a list of blocks, or parts of content."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        places = [fields.get(name) for name in _OTHER_REASONING_FIELDS]
+        if isinstance(parts := fields.get("content"), list):
+            places.append(list(filter(_is_reasoning, parts)))
+            fields = fields | {"content": [part for part in parts if not _is_reasoning(part)]}
+        if fields.get("reasoning_content") or fields.get("reasoning"):
+            return fields
+        return fields | {
+            "reasoning_content": next(
+                filter(None, map(_text_in, places)), fields.get("reasoning_content")
+            )
+        }
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:

@@ -9,6 +9,7 @@ from deployments.api.admission import (
     checkpoint,
     prompt_logprob_bytes,
 )
+from deployments.api.answers import Remember
 from deployments.api.jobs import Choice, Endpoint, Job
 from deployments.api.openai.logprobs import LogprobFormat
 from deployments.api.openai.schemas import ChatBody, CompletionBody, GenerationBody, Prompt
@@ -31,15 +32,15 @@ def engine_request(raw: bytes, model: ServedModel, request_id: str) -> Request:
 def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
     body = ChatBody.parse(data)
     model.check_name(body.model)
-    plan = plan_chat(body, model, body.constraint())
-    request = chat_request(body, plan, model, request_id)
+    plan = plan_chat(body, model, body.constraint(), body.stream)
+    request, remember = chat_request(body, plan, model, request_id)
     reply = Reply.for_chat(request_id, model.name, body.stream_options.include_usage)
     hidden = (model.special_tokens - plan.visible_tokens) | request.stop_tokens
     logprobs = _logprob_format(model, request.logprobs)
     choices = [
         Choice(
             for_choice(request, index, body.n),
-            _answer(body, Detokenizer(model.tokenizer, hidden, mid_text=False)),
+            _answer(body, Detokenizer(model.tokenizer, hidden, mid_text=False), remember),
             ChatWriter(reply, index, logprobs, plan.parser(), legacy=bool(body.functions)),
         )
         for index in range(body.n)
@@ -74,10 +75,12 @@ def _logprob_format(model: ServedModel, num_alternatives: int | None) -> Logprob
     return None if num_alternatives is None else LogprobFormat(model.spellings, num_alternatives)
 
 
-def _answer(body: GenerationBody, detokenizer: Detokenizer) -> Answer:
+def _answer(
+    body: GenerationBody, detokenizer: Detokenizer, remember: Remember | None = None
+) -> Answer:
     charge(BYTES_PER_CHOICE)
     scanner = StopScanner(body.stop)
-    return Answer(detokenizer, scanner, body.min_tokens, discard=body.token_limit == 0)
+    return Answer(detokenizer, scanner, body.min_tokens, body.token_limit == 0, remember)
 
 
 def _echo(given: Prompt, request: Request, body: CompletionBody, model: ServedModel) -> Echo:

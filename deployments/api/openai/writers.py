@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, Self
 
 from deployments.api.body import dump
-from deployments.api.chat.parser import Content, Piece, Reasoning, ReplyParser, ToolCall
+from deployments.api.chat.replies.pieces import Content, Parser, Piece, Reasoning, ToolCall, join
 from deployments.api.openai.logprobs import Columns, LogprobFormat, WrittenColumns
 from deployments.api.text import Score
 from deployments.protocol import FinishReason, Logprob
@@ -138,7 +138,7 @@ class ChatWriter(Writer):
         reply: Reply,
         index: int,
         logprobs: LogprobFormat | None,
-        parser: ReplyParser,
+        parser: Parser,
         legacy: bool,  # The request had `functions`, so its client reads `function_call`.
     ) -> None:
         super().__init__(reply, index, logprobs)
@@ -146,14 +146,13 @@ class ChatWriter(Writer):
         self._legacy = legacy
 
     def whole(self, reason: FinishReason) -> list[str]:
-        pieces = [*self._parser.feed(self._text), *self._parser.finish()]
-        content = "".join(piece.text for piece in pieces if isinstance(piece, Content))
+        thought, content, calls = join([*self._parser.feed(self._text), *self._parser.finish()])
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if thought := "".join(piece.text for piece in pieces if isinstance(piece, Reasoning)):
+        if thought:
             message |= _reasoning(thought)
-        if calls := _join_calls(pieces):
+        if calls:
             message["content"] = content or None
-            message |= self._calls(calls)
+            message |= self._calls(list(map(_call, calls)))
         return self._pieces([f'"message":{dump(message)}'], self._reason(reason))
 
     def opening_events(self) -> list[str]:
@@ -212,17 +211,6 @@ def _call(piece: ToolCall) -> dict[str, Any]:
         return {"function": {"arguments": piece.arguments}}
     function = {"name": piece.name, "arguments": piece.arguments}
     return {"id": piece.id, "type": "function", "function": function}
-
-
-def _join_calls(pieces: list[Piece]) -> list[dict[str, Any]]:
-    calls: dict[int, dict[str, Any]] = {}
-    for piece in pieces:
-        if isinstance(piece, ToolCall):
-            if piece.index in calls:
-                calls[piece.index]["function"]["arguments"] += piece.arguments
-            else:
-                calls[piece.index] = _call(piece)
-    return list(calls.values())
 
 
 class Echo:

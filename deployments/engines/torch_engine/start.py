@@ -9,7 +9,7 @@ from cache.tiers.interface import ChunkSpec
 from cache.tiers.store import ChunkStore
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import fingerprint
-from deployments.engines.interface import LoadedModel
+from deployments.engines.interface import ALL_TIERS, LoadedModel, Support
 from deployments.engines.scheduling.scheduler import Limits
 from deployments.engines.sizing import count_threads, cpu_kv_bytes
 from deployments.engines.state import ReplicaState
@@ -21,6 +21,14 @@ from deployments.engines.torch_engine.sampling.processors import ProcessorFactor
 
 # A larger step is hardly faster, and makes every stream in it wait longer for its next token.
 _BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+def support(model_dir: Path) -> Support:
+    try:
+        read_architecture(model_dir)
+    except ValueError as error:
+        return Support(runs=False, note=str(error))
+    return Support(runs=True, tiers=ALL_TIERS)
 
 
 def check(settings: Settings, model_dir: Path) -> None:

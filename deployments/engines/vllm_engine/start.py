@@ -1,4 +1,4 @@
-"""From the settings to a vLLM engine. vLLM itself is imported only by `load_model`."""
+"""From the settings to a vLLM engine. vLLM itself is imported only where it is used."""
 
 import os
 from functools import partial
@@ -12,8 +12,9 @@ from transformers import AutoConfig
 from cache.tiers.interface import ChunkSpec
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import fingerprint
-from deployments.engines.interface import LoadedModel
+from deployments.engines.interface import ALL_TIERS, LoadedModel, Support
 from deployments.engines.sizing import count_threads, cpu_kv_bytes
+from deployments.startup.model_config import read_text_config
 
 # vLLM's arguments that we set, and what to use instead.
 _OURS = {
@@ -44,6 +45,29 @@ def is_installed() -> bool:
 
 def _runs_on_cpu() -> bool:
     return bool(entry_points(group="vllm.platform_plugins")) or "cpu" in version("vllm")
+
+
+def support(model_dir: Path) -> Support:
+    config, runs, notes = read_text_config(model_dir), None, []
+    if is_installed():
+        from vllm.model_executor.models import ModelRegistry
+
+        known = set(ModelRegistry.get_supported_archs())
+        if not (runs := not known.isdisjoint(config.get("architectures") or ())):
+            return Support(runs=False, note="vLLM does not list its architecture")
+    else:
+        notes.append("vLLM is not installed, so it could not be asked")
+    if _has_only_full_attention(config):
+        return Support(runs, ALL_TIERS, "; ".join(notes))
+    return Support(runs, ("device",), "; ".join([*notes, "not every layer has full attention"]))
+
+
+def _has_only_full_attention(config: dict[str, Any]) -> bool:
+    if kinds := config.get("layer_types") or config.get("layers_block_type"):
+        return set(kinds) <= {"full_attention", "attention"}
+    has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
+    is_recurrent = any(key.startswith(("mamba_", "linear_", "ssm_", "conv_")) for key in config)
+    return not (has_window or is_recurrent or config.get("attention_chunk_size"))
 
 
 def check(settings: Settings, model_dir: Path) -> None:

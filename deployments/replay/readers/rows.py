@@ -1,10 +1,8 @@
 """From files, however they were saved, to JSON objects that know where they stood."""
 
-import gzip
 import json
 import logging
 import re
-import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +11,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
+from deployments.startup.text_files import read_text
+
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
-_GZIP_MAGIC = b"\x1f\x8b"
 # Files that were joined keep their byte order marks, and a crash can leave zeros.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\0]*")
 
@@ -89,17 +88,10 @@ def _is_json_file(path: Path) -> bool:
 
 
 def _read_text(file: Path) -> str:
-    raw = file.read_bytes()
     try:
-        raw = gzip.decompress(raw) if raw.startswith(_GZIP_MAGIC) else raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise TraceError(f"{file}: the gzip data is damaged: {error}") from None
-    encoding = json.detect_encoding(raw)
-    try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise TraceError(f"{file}, line {line}: not {encoding} text; save it as UTF-8") from None
+        return read_text(file)
+    except ValueError as error:
+        raise TraceError(str(error)) from None
 
 
 def _split(file: Path, text: str) -> Iterator[Row]:

@@ -16,7 +16,7 @@ REPLICA = {
 
 
 def facts(*replicas):
-    text = banner(Settings(disk_cache_dir="/kv"), list(replicas), "::1", 80)
+    text = banner(Settings(disk_cache_dir="/kv"), list(replicas), {}, "::1", 80)
     assert "ready at http://[::1]:80/v1" in text and "curl http://[::1]:80/v1/chat" in text
     return [" ".join(line.split()) for line in text.partition("\n\nTry")[0].splitlines()[2:]]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from deployments.api.chat.conversation import Conversation
-from deployments.api.chat.parser import Content, Reasoning
+from deployments.api.chat.replies.pieces import Content, Reasoning
 from deployments.api.openai.schemas import ChatBody
 from deployments.api.openai.writers import ChatWriter, Reply
 from deployments.api.prompts import plan_chat

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from cache.hashing import BlockHasher
 from deployments.api import windows
 from deployments.api.chat.escaping import Escaper
+from deployments.api.chat.options import ChatOptions
 from deployments.api.openai.endpoints import engine_request
 from deployments.api.served_model import ServedModel
 from tests.deployments.api.scripted import HELLO, WEATHER
@@ -40,7 +41,7 @@ def test_a_message_keeps_its_text_and_adds_no_control_token(model, role):
 
 def test_completions_and_the_setting_still_allow_control_tokens(model, model_dir):
     assert count_controls(prompt(model, prompt=INJECTION)) == (1, 1)
-    trusting = ServedModel.load(model_dir, "m", 256, BlockHasher(4), escapes=False)
+    trusting = ServedModel.load(model_dir, "m", 256, BlockHasher(4), ChatOptions(escapes=False))
     messages = [{"role": "user", "content": INJECTION}]
     with_them, without = (count_controls(prompt(m, messages=messages)) for m in (trusting, model))
     assert with_them == (without[0] + 1, without[1] + 1)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from deployments.api.errors import ApiError
-from tests.deployments.api.chat.models import ASK, TAGS, TOOLS, Model, hermes, read, tool
+from tests.deployments.api.chat.models import ASK, QWEN_LIKE, TAGS, TOOLS, Model, hermes, read, tool
 from tests.resources import public_data
 
 
@@ -32,9 +32,12 @@ def test_a_template_without_tools_gets_them_as_text_and_the_prefix_holds(smol):
 
 def test_tools_and_object_arguments_reach_a_template_that_knows_them(qwen, llama):
     assert f"TOOLS {json.dumps(TOOLS)}" in qwen.plan(history(), TOOLS).text
-    assert "<tool_call>Oslo</tool_call>[tool]Rain" in qwen.plan(history(), TOOLS).text
+    call = hermes("weather", {"city": "Oslo"})
+    assert f"{call}<|im_end|>[tool]Rain" in qwen.plan(history(), TOOLS).text
     messages = [*history(), {"role": "assistant", "content": "Wet", "tool_calls": None}]
-    assert '{"city": "Oslo"}[tool]Rain[assistant]Wet' in llama.plan(messages, TOOLS).text
+    assert '{"city": "Oslo"}}[tool]Rain[assistant]Wet' in llama.plan(messages, TOOLS).text.replace(
+        "<|im_end|>", ""
+    )
 
 
 def test_broken_arguments_in_the_history_are_accepted(smol, llama):
@@ -42,16 +45,23 @@ def test_broken_arguments_in_the_history_are_accepted(smol, llama):
     assert "Osl" in llama.plan(history('{"Osl'), TOOLS).text.partition("Oslo?")[2]
 
 
-def test_templates_that_refuse_the_usual_form_get_another(model_dir):
-    strings = "{{ tools | length }}{{ '>' + messages[1].tool_calls[0].function.arguments }}"
-    no_system = "{{ raise_exception('no') if messages[0].role != 'user' else messages[0].content }}"
-    model = Model(model_dir, {"tool_use": strings, "default": no_system})
-    assert model.plan(history(), TOOLS).text == '2>{"city": "Oslo"}'
+def test_a_template_that_takes_arguments_only_as_a_string_gets_one(model_dir):
+    strings = QWEN_LIKE.replace("c.function.arguments}", "'' + c.function.arguments}")
+    model = Model.with_template(model_dir, {"tool_use": strings, "default": "plain"})
+    assert json.dumps('{"city": "Oslo"}') in model.plan(history(), TOOLS).text
+    assert model.plan(ASK).text == "plain"
+
+
+def test_a_template_without_a_system_role_gets_that_text_from_the_user(model_dir):
+    refusing = (
+        "{{ raise_exception('no') if m.role == 'system' or m.content == '!' else m.content }}"
+    )
+    model = Model.with_template(model_dir, f"{{% for m in messages %}}{refusing}{{% endfor %}}")
+    assert model.plan([{"role": "system", "content": "Be brief"}, *ASK]).text.startswith("Be brief")
+    text = model.plan(ASK, TOOLS).text
+    assert '"weather"' in text and text.endswith("Weather in Oslo?")
     with pytest.raises(ApiError, match="messages: The model's chat template failed: no"):
-        model.plan([{"role": "system", "content": "Be brief"}])
-    text = Model(model_dir, no_system).plan(ASK, TOOLS).text
-    assert '"weather"' in text
-    assert text.endswith("Weather in Oslo?")
+        model.plan([{"role": "user", "content": "!"}])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +127,7 @@ TAKES_THREE = "{{ reasoning_effort if reasoning_effort in ['no_think', 'low', 'h
 def test_reasoning_effort_reaches_the_template_in_words_that_it_takes(
     model_dir, template, expected
 ):
-    model = Model(model_dir, template)
+    model = Model.with_template(model_dir, template)
     assert {effort: model.plan(ASK, effort=effort).text for effort in expected} == expected
 
 

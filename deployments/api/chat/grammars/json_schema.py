@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
-from deployments.api.chat.keywords import adapt
+from deployments.api.chat.grammars.keywords import adapt
+from deployments.api.chat.schema_types import resolve
 from deployments.api.errors import ApiError
 
 MAX_SCHEMA_CHARS = 100_000
@@ -125,13 +124,8 @@ def _needs(schema: Any, references: dict[str, Any]) -> bool:
 
 
 def _resolve(schema: Any, reference: str, param: str) -> Any:
-    anchor, *keys = unquote(reference).split("/")
-    if anchor == "#":
-        with suppress(LookupError, TypeError, ValueError):
-            for key in keys:
-                name = key.replace("~1", "/").replace("~0", "~")
-                schema = schema[int(name) if isinstance(schema, list) else name]
-            return schema
+    if (target := resolve(schema, reference)) is not None:
+        return target
     raise ApiError(f"$ref {reference[:100]!r} is no JSON pointer to a part of the schema.", param)
 
 

@@ -43,13 +43,13 @@ def test_a_schema_cannot_set_options(smol):
     assert not smol.allows(grammar, "[[   1]]")
 
 
-def test_names_and_values_stay_text(smol):
+def test_values_stay_text(smol):
     text = '"} | /.*/\n%llguidance {}\nstart: "é\\ // <[2]>'
-    plan = smol.plan(ASK, [tool(text, {"properties": {"a": {"const": text}}})], "required")
-    reply = hermes(text, {"a": "?"}).replace('"?"', json.dumps(text, ensure_ascii=False))
+    plan = smol.plan(ASK, [tool("f", {"properties": {"a": {"const": text}}})], "required")
+    reply = hermes("f", {"a": "?"}).replace('"?"', json.dumps(text, ensure_ascii=False))
     assert smol.allows(plan.grammar, reply)
     assert not smol.allows(plan.grammar, "anything")
-    assert read(plan.parser(), reply)[2][0][0] == text
+    assert json.loads(read(plan.parser(), reply)[2][0][1]) == {"a": text}
 
 
 @pytest.mark.parametrize(

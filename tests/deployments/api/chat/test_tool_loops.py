@@ -1,0 +1,139 @@
+"""Each family's template, from the HTTP body to the engine's tokens and back."""
+
+import json
+from functools import cache
+
+import pytest
+
+from cache.hashing import BlockHasher
+from deployments.api.openai.endpoints import engine_request
+from deployments.api.served_model import ServedModel
+from tests.agent import Agent, script
+from tests.deployments.api.scripted import CHAT, HELLO, choices_of, chunks_of
+from tests.families import FAMILIES, REASONING, START, THINKING, TOOLS, save_family
+
+
+@pytest.fixture(scope="module")
+def load(model_dir, tmp_path_factory):
+    @cache
+    def load(family):
+        save_family(folder := tmp_path_factory.mktemp("family"), model_dir, family)
+        return ServedModel.load(folder, family, 8192, BlockHasher(16))
+
+    return load
+
+
+@pytest.fixture
+def model(load, family):
+    return load(family)
+
+
+def prompt(model, messages, **fields):
+    body = json.dumps({"messages": messages, "tools": TOOLS} | fields).encode()
+    return model.tokenizer.decode(engine_request(body, model, "id").prompt, False)
+
+
+@pytest.mark.parametrize("variables", [THINKING, {}], ids=["thinking", "default"])
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_each_prompt_begins_with_the_last_one_and_its_answer(
+    http, engine, model, family, variables
+):
+    agent, known = Agent(variables), []
+    stops = model.templater.convert_tokens_to_ids(FAMILIES[family][1])
+    for tokens, *said in script(model.templater, stops, variables):
+        engine.say(tokens)
+        chunks = chunks_of(await http.post(CHAT, json=agent.body()))
+        assert list(agent.take(chunks)) == said
+        assert chunks[-2]["choices"][0]["finish_reason"] == ("tool_calls" if said[2] else "stop")
+        sent = engine.requests[-1].prompt
+        assert model.tokenizer.decode(sent[: len(known)], False) == model.tokenizer.decode(
+            known, False
+        )
+        assert sent[: len(known)] == known
+        # Nemo writes a call's id last, when the client has long had one of ours.
+        known = sent + tokens[:-1] * (family != "Mistral-Nemo")
+
+
+@pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 4", "gpt-oss", "Mistral", "GLM"])
+async def test_a_long_call_streams_in_fragments(http, engine, model, family):
+    stops = model.templater.convert_tokens_to_ids(FAMILIES[family][1])
+    engine.say(script(model.templater, stops, THINKING)[1][0])
+    choices, _ = await choices_of(http, CHAT, tools=TOOLS, stream=True)
+    assert sum("tool_calls" in choice["delta"] for choice in choices[0]) > 10
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_more_system_messages_are_all_shown_and_keep_the_prefix(model, family):
+    start = [START[0], {"role": "developer", "content": "Never guess."}, START[1]]
+    call = {"id": "toolu_01", "function": {"name": "write_file", "arguments": '{"text": "cut'}}
+    loop = [
+        {"role": "assistant", "content": "Saving.", "reasoning": REASONING, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "toolu_01", "content": "Done"},
+    ]
+    note = {"role": "system", "content": "Time is short."}
+    texts = [
+        prompt(model, each) for each in (start, [*start, *loop, note], [*start, *loop, note, *loop])
+    ]
+    assert texts[1].startswith(texts[0]) and texts[2].startswith(texts[1])
+    words = ("careful agent", "Never guess.", "Save my note", "Done", "Time is short.")
+    places = [texts[1].index(word) for word in words]
+    assert places == sorted(places)
+    answered = [*start, {"role": "assistant", "content": "Saved."}, note, *HELLO]
+    assert "Time is short." in prompt(model, answered).partition("Saved.")[2]
+
+
+@pytest.mark.parametrize("family", ["Qwen3.5", "gpt-oss", "Mistral"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning": REASONING},
+        {"thinking": REASONING},
+        {"reasoning_details": [{"type": "reasoning.text", "text": REASONING}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": REASONING, "signature": "x"}]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": REASONING}]}]},
+        {"content": f"<think>\n{REASONING}\n</think>\n\n"},
+    ],
+    ids=str,
+)
+def test_reasoning_comes_back_in_any_clients_form(model, family, fields):
+    def text(fields):
+        call = {"id": "abcdefg01", "function": {"name": "write_file"}}
+        turn = {"role": "assistant", "tool_calls": [call]} | fields
+        return prompt(model, [*START, turn, {"role": "tool", "tool_call_id": "abcdefg01"}])
+
+    assert REASONING in text(fields) == text({"reasoning_content": REASONING})
+
+
+@pytest.mark.parametrize("family", ["gpt-oss"])
+async def test_gpt_oss_as_the_model_itself_writes(http, engine, model, family):
+    thought, then = "<|channel|>analysis<|message|>Hm.<|end|>", "<|start|>assistant<|channel|>"
+    engine.say(f"{thought}{then}final<|message|>Hello!<|return|>")
+    message = (await choices_of(http, CHAT))[0][0][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Hello!")
+
+    said = f"{thought}{then}commentary<|message|>Looking.<|end|>"
+    engine.say(
+        f'{said}{then}commentary to=functions.now <|constrain|>json<|message|>{{"a":1}}<|call|>'
+    )
+    bare = [{"type": "function", "function": {"name": "now"}}]
+    message = (await choices_of(http, CHAT, tools=bare))[0][0][0]["message"]
+    [call] = message["tool_calls"]
+    assert (message["content"], call["function"]) == (
+        "Looking.",
+        {"name": "now", "arguments": '{"a":1}'},
+    )
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Noon"}
+    assert f"{said}<|start|>assistant to=functions.now" in prompt(
+        model, [*HELLO, message, result], tools=bare
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "Llama 3"])
+def test_two_calls_reach_a_template_that_takes_one_a_turn(model, family):
+    names = [tool["function"]["name"] for tool in TOOLS]
+    calls = [{"id": name, "function": {"name": name}} for name in names]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"From {name}"} for name in names]
+    turn = {"role": "assistant", "tool_calls": calls}
+    text = prompt(model, [*START, turn, *reversed(results)]).partition("the sky")[2]
+    places = [text.index(word) for name in names for word in (name, f"From {name}")]
+    assert places == sorted(places)
