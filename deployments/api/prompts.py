@@ -33,8 +33,8 @@ def plan_chat(
     body: Conversation,
     model: ServedModel,
     response_format: dict[str, object] | None,
-    streamed: bool = False,
 ) -> ChatPlan:
+    reply = body if isinstance(body, ChatBody) else None  # `/tokenize` asks for none.
     tools, tool_choice = body.offer()
     parallel = body.parallel_tool_calls and not body.functions  # The older form has one call.
     plan = model.planner.plan(
@@ -45,7 +45,8 @@ def plan_chat(
         response_format,
         body.chat_template_kwargs,
         body.reasoning_effort,
-        streamed,
+        streamed=bool(reply and reply.stream),
+        may_end_early=bool(reply and not (reply.min_tokens or reply.ignore_eos)),
     )
     try:
         check_unicode(plan.text)  # The arguments of a call are JSON, and can hide one in an escape.

@@ -68,6 +68,7 @@ class ChatPlanner:
         template_kwargs: dict[str, Any] | None = None,
         effort: Effort | None = None,
         streamed: bool = True,
+        may_end_early: bool = True,  # False if the client has asked for a least length
     ) -> ChatPlan:
         functions, forced = _callable_functions(tools or [], tool_choice)
         names_one = isinstance(tool_choice, dict) and tool_choice.get("type") == "function"
@@ -80,12 +81,15 @@ class ChatPlanner:
 
         content: Literal["json", "text", "none"] = "json" if constrains(response_format) else "text"
         content = "none" if forced else content
-        # Where the form of calls is not known, a grammar could not tell when one begins.
-        is_strict = any(function.get("strict") for function in functions.values())
+        enforced = list(functions.values())
+        if content == "text":
+            # Where the form of calls is not known, a grammar could not tell when one begins.
+            can_enforce = may_end_early and self._knows_calls and not self.declared
+            enforced = _only_strict(enforced) if can_enforce else []
         grammar = None
-        if content != "text" or (is_strict and not self.declared and self._knows_calls):
+        if content != "text" or enforced:
             grammar = self._grammars.write(
-                response_format, functions.values(), form, parallel, thinking, content
+                response_format, enforced, form, parallel, thinking, content
             )
 
         schemas = {name: function.get("parameters") for name, function in functions.items()}
@@ -146,6 +150,14 @@ class ChatPlanner:
             return ReplyParser(form, schemas, form.thinking_after(prompt))
 
         return round_trip(self.template, parser)
+
+
+def _only_strict(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Let the others take any arguments. If none is strict, there is nothing to enforce."""
+    if not any(function.get("strict") for function in functions):
+        return []
+    free = {"parameters": {"type": "object"}}
+    return [function if function.get("strict") else function | free for function in functions]
 
 
 def _callable_functions(

@@ -32,7 +32,7 @@ def engine_request(raw: bytes, model: ServedModel, request_id: str) -> Request:
 def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
     body = ChatBody.parse(data)
     model.check_name(body.model)
-    plan = plan_chat(body, model, body.constraint(), body.stream)
+    plan = plan_chat(body, model, body.constraint())
     request, remember = chat_request(body, plan, model, request_id)
     reply = Reply.for_chat(request_id, model.name, body.stream_options.include_usage)
     hidden = (model.special_tokens - plan.visible_tokens) | request.stop_tokens

@@ -75,6 +75,14 @@ async def test_a_forced_call_reaches_the_engine_as_a_grammar(http, engine, field
     assert (engine.requests[0].sampling.grammar is not None) == forced
 
 
+@pytest.mark.parametrize(("fields", "enforced"), [({}, True), ({"min_tokens": 1}, False)])
+async def test_strict_is_enforced_under_auto_if_the_answer_may_end(http, engine, fields, enforced):
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+    unsound = {"type": "function", "function": {"name": "f", "parameters": {"$ref": "other.json"}}}
+    await choices_of(http, CHAT, tools=[strict, unsound], **fields)
+    assert (engine.requests[0].sampling.grammar is not None) == enforced
+
+
 async def test_a_call_without_content_and_its_result_reach_the_prompt(http, engine):
     called = {"role": "assistant", "tool_calls": [{"id": "c", "function": FUNCTION}]}
     result = {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "sleet"}]}
