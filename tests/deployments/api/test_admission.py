@@ -12,7 +12,7 @@ import pytest
 
 from deployments.api import windows
 from deployments.api.admission import Budget, Ticket
-from deployments.api.chat import grammar
+from deployments.api.chat.grammars import writer
 from deployments.api.errors import ApiError
 from deployments.protocol import Delta, OverloadedError
 from tests.deployments.api.scripted import CHAT, COMPLETIONS, HELLO, ask, chunks_of
@@ -117,14 +117,14 @@ async def test_long_texts_hold_up_no_short_one_and_end_with_their_clients(
 
 
 async def test_slow_grammars_hold_up_no_other_request(http, monkeypatch):
-    compiling, go_on, matcher = [], threading.Event(), grammar.LLMatcher
+    compiling, go_on, matcher = [], threading.Event(), writer.LLMatcher
 
     def compile_slowly(*args, **options):
         compiling.append(go_on)
         go_on.wait()
         return matcher(*args, **options)
 
-    monkeypatch.setattr(grammar, "LLMatcher", compile_slowly)
+    monkeypatch.setattr(writer, "LLMatcher", compile_slowly)
     schemas = [{"schema": {"const": f"slow {number}"}} for number in range(8)]
     formats = [{"type": "json_schema", "json_schema": schema} for schema in schemas]
     crowd = [asyncio.create_task(ask(http, CHAT, response_format=each)) for each in formats]
