@@ -1,8 +1,10 @@
 """From a body to an engine's requests, with every check that needs the model."""
 
+import json
 import random
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -56,12 +58,23 @@ def plan_chat(
 
 
 def _escaped(message: dict[str, Any], model: ServedModel) -> dict[str, Any]:
-    """Users and tools pass on files and web pages, in which anything may stand."""
+    """Users and tools pass on files and web pages, and a call may write one back."""
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": [_escaped_call(call, model) for call in calls]}
     if message["role"] not in ("user", "tool"):
         return message
     return message | {
         key: model.escape(message[key]) for key in ("content", "name") if key in message
     }
+
+
+def _escaped_call(call: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+    arguments = call["function"].get("arguments", "{}")
+    with suppress(ValueError, RecursionError):  # JSON can spell any character as an escape.
+        plain = json.dumps(json.loads(arguments), ensure_ascii=False)
+        if "\\" in arguments and model.escape(plain) != plain:
+            arguments = plain
+    return call | {"function": call["function"] | {"arguments": model.escape(arguments)}}
 
 
 def chat_request(

@@ -132,6 +132,12 @@ def test_a_response_template_says_how_replies_are_read(folder, is_own):
         assert read(plan.parser(), [broken]) == ("", broken, [])
 
 
+def test_a_models_response_template_of_a_later_version_is_passed_over(folder, caplog):
+    edit(folder / "tokenizer_config.json", response_template=DECLARED | {"version": 2})
+    assert ServedModel.for_settings(Settings(), folder).planner.declared is None
+    assert "version: 2" in caplog.text
+
+
 def test_a_response_template_that_agrees_with_the_chat_template_costs_no_streaming(folder):
     calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
     calls["transform"] = {"type": "function", "function": "{content}"}

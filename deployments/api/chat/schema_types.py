@@ -26,15 +26,19 @@ def own_types(schema: dict[str, Any]) -> set[str]:
     return {"number" if name == "integer" else str(name) for name in named} & ANY_TYPE
 
 
-def argument_types(parameters: Any, key: str) -> frozenset[str]:
+def argument_types(parameters: Any, key: str) -> tuple[frozenset[str], set[str]]:
+    """Return the types that an argument may have, and the strings that are listed for it."""
     types: set[str] = set()
+    listed: set[str] = set()
     for part in _parts(parameters, parameters):
         declared = part.get("properties")
         is_declared = isinstance(declared, dict) and key in declared
         schema = part["properties"][key] if is_declared else part.get("additionalProperties")
         for each in _parts(schema, parameters):
             types |= own_types(each) | ({"null"} if each.get("nullable") is True else set())
-    return frozenset(types) or ANY_TYPE
+            values = each["enum"] if isinstance(each.get("enum"), list) else [each.get("const")]
+            listed.update(value for value in values if isinstance(value, str))
+    return frozenset(types) or ANY_TYPE, listed
 
 
 def resolve(root: Any, reference: str) -> Any:

@@ -1,6 +1,7 @@
 """The grammar of a function's arguments, in a format that writes them one by one."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from deployments.api.chat.replies.format import PairForm, Pairs
 from deployments.api.chat.replies.markup import KEY
 from deployments.api.errors import ApiError
 
-_ANY_KEY = "/[A-Za-z0-9_.-]{1,64}/"
+_ANY_KEY = r"/[\w$@.-]+/"
 # We enforce these only where llguidance can do it for us, in JSON.
 _NEED_JSON = ("patternProperties", "minProperties", "maxProperties", "prefixItems", "enum", "const")
 _GROWTH = 8  # How many times longer than their schemas the rules may get.
@@ -105,6 +106,8 @@ class PairGrammar:
 
     def _nested_member(self, key: str, schema: Any) -> str:
         value = self._nested(schema)
+        if key.startswith('"') and re.search(r"[:,{}\[\]]", key):  # Bare, it could not be read.
+            key = literal(json.dumps(json.loads(key), ensure_ascii=False))
         return value and self._lark.rule(f'{key} ":" {value}')
 
     def _nested(self, schema: Any) -> str:

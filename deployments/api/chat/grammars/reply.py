@@ -63,7 +63,8 @@ class ReplyGrammar:
         leads = [] if after is None else [after + lead for lead, _ in bodies]
         allowed = ANY_TEXT
         if bare := lark.trigger(form.calls.openings[0] + bodies[0][0]):
-            allowed += rf" & ~/\s*{in_regex(bare)}(?s:.*)/"  # That would begin a call.
+            # That would begin a call. If a call is bare JSON, so would any object.
+            allowed += rf" & ~/\s*{in_regex(bare[0] if bare[0] == '{' else bare)}(?s:.*)/"
         for span in dict.fromkeys([form.content, form.preamble]):
             opening = lark.markup(span.open.strip() and span.open)
             text = lark.text_without(leads, ANY_TEXT if opening else allowed)

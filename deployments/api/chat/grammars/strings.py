@@ -25,6 +25,7 @@ _FORMATS = {
     "email": rf"[\w+-]+(?:\.[\w+-]+)*@{_LABEL}(?:\.{_LABEL})+",
     "hostname": rf"{_LABEL}(?:\.{_LABEL})*",
     "ipv4": rf"{_OCTET}(?:\.{_OCTET}){{3}}",
+    "ipv6": r"[A-Fa-f\d]{1,4}(?::[A-Fa-f\d]{1,4}){7}",
     "uri": r"[A-Za-z][A-Za-z\d+.-]*:(?:[\w.~:/?#@!$&'()*+,;=-]|%[A-Fa-f\d]{2})*",
     "uuid": r"[A-Fa-f\d]{8}(?:-[A-Fa-f\d]{4}){3}-[A-Fa-f\d]{12}",
 }

@@ -18,6 +18,8 @@ from deployments.api.workers import before_compiling
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Content = Literal["json", "text", "none"]  # what a reply may have beside calls
+
 _CACHED_VERDICTS = 256
 
 
@@ -40,7 +42,7 @@ class GrammarWriter:
         form: ReplyFormat = PLAIN,
         parallel: bool = False,
         thinking: Thinking = Thinking.OFF,
-        content: Literal["json", "text", "none"] = "json",
+        content: Content = "json",
     ) -> str:
         """Return a grammar for `content`, where JSON follows `response_format`, or for calls."""
         reply = ReplyGrammar(Lark(self._special_tokens), form)

@@ -4,6 +4,7 @@ Readers are generators that `yield` when they need more text. So none of them de
 where a piece happens to end, and the result is the same however the text is cut.
 """
 
+import re
 from collections.abc import Callable, Generator, Iterable
 from functools import lru_cache
 from typing import TypeVar
@@ -16,7 +17,10 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], None]
 
-_SPACE = regex.compile(r"\s*")
+_SPACE = re.compile(r"\s*")
+_LONGEST_MATCH = (
+    2048  # `regex` takes time for all the text that it is given, even if it fails at once.
+)
 
 
 class Cursor:
@@ -39,12 +43,24 @@ class Cursor:
 
     def match(self, expected: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
         """Pass over `expected` if it comes next."""
-        while found := expected.match(self.text, self.at, partial=not self.ended):
-            if self.ended or not (found.partial or found.end() == len(self.text)):
+        while True:
+            end = self.at + _LONGEST_MATCH
+            is_final = self.ended or end <= len(self.text)
+            if not (found := expected.match(self.text, self.at, end, partial=not is_final)):
+                return None
+            if is_final or not (found.partial or found.end() == len(self.text)):
                 self.at = found.end()
-                break
+                return found
             yield
-        return found
+
+    def emit_run(self, run: re.Pattern[str], emit: Emit) -> Reading[None]:
+        """Pass over any number of some characters, as they come."""
+        while found := run.match(self.text, self.at):
+            self.at = found.end()
+            emit(found[0])
+            if self.at < len(self.text) or self.ended:
+                return
+            yield
 
     def skip(self, markup: str) -> Reading[regex.Match[str] | None]:
         return self.match(pattern(markup))
@@ -58,13 +74,14 @@ class Cursor:
         return True
 
     def skip_space(self) -> Reading[None]:
-        yield from self.match(_SPACE)
+        return self.emit_run(_SPACE, lambda _: None)
 
     def skip_unless_cut(self, markup: str, least: str = "") -> Reading[bool]:
         """Pass over markup, or over as much of it as ends the text, if that has `least` in it."""
         if (yield from self.skip(markup)):
             return True
-        is_cut = self.ended and pattern(markup).match(self.text, self.at, partial=True)
+        is_near_end = self.ended and len(self.text) - self.at < _LONGEST_MATCH
+        is_cut = is_near_end and pattern(markup).match(self.text, self.at, partial=True)
         if not (is_cut and pattern(least).match(self.text, self.at)):
             return False
         self.at = len(self.text)
@@ -76,7 +93,7 @@ class Cursor:
         self.at = start
         return found
 
-    def take_until(self, stop: regex.Pattern[str]) -> str:
+    def take_until(self, stop: re.Pattern[str]) -> str:
         """Return the text that has come, up to the first `stop`."""
         if self.at > len(self.text) // 2 and not self.may_rewind:
             self.text, self.at, self._num_forgotten = self.text[self.at :], 0, self.num_read
@@ -91,7 +108,7 @@ class Cursor:
 
         Return whether it did end so, and the white space before the end, which was not emitted.
         """
-        initials, space = _initials(tuple(markups)), ""
+        initials, space = _beginnings(tuple(markups)), ""
         while True:
             run = self.take_until(initials)
             if words := run.rstrip():
@@ -101,8 +118,10 @@ class Cursor:
             if self.at < len(self.text):
                 if (yield from ends()):
                     return True, space
-                emit(space + self.text[self.at])
-                self.at, space = self.at + 1, ""
+                space, self.at = space + self.text[self.at], self.at + 1
+                if not space[-1].isspace():
+                    emit(space)
+                    space = ""
             elif self.ended:
                 return False, space
             else:
@@ -110,8 +129,11 @@ class Cursor:
 
 
 @lru_cache(maxsize=1024)
-def _initials(markups: tuple[str, ...]) -> regex.Pattern[str]:
-    firsts = {first_atom(markup)[:1] for markup in markups}
-    # Markup that is only white space, or begins with a slot, stands on a line of its own.
-    chars = {"\n" if first in SLOTS else first for first in firsts}
-    return regex.compile("|".join(map(regex.escape, chars)) or "(?!)")
+def _beginnings(markups: tuple[str, ...]) -> re.Pattern[str]:
+    """Find the first atom of any of the markups, or as much of one as has come."""
+    options = set()
+    for atom in map(first_atom, markups):
+        # Markup that is only white space, or begins with a slot, stands on a line of its own.
+        first, *rest = map(re.escape, "\n" if atom in SLOTS else atom)
+        options.add(first + "".join(rf"(?:{char}|\Z)" for char in rest))
+    return re.compile("|".join(options) or "(?!)")

@@ -11,7 +11,16 @@ from functools import cached_property
 
 import regex
 
-from deployments.api.chat.replies.markup import ID, INDEX, KEY, NAME, pattern, trailing_space
+from deployments.api.chat.replies.markup import (
+    ID,
+    INDEX,
+    KEY,
+    NAME,
+    atoms,
+    is_tag,
+    pattern,
+    trailing_space,
+)
 
 _LONGEST_OPENING = 512  # characters of a prompt's end
 
@@ -65,6 +74,13 @@ class CallFormat:
         slots = {NAME: name, KEY: key, ID: "ID", INDEX: "0"}
         return text.translate(str.maketrans(slots)).strip()
 
+    @cached_property
+    def endings(self) -> tuple[str, ...]:
+        """What shows that a call's arguments are over. A mere bracket could stand in a string."""
+        tails = [tail for tail in self.tails if any(map(is_tag, atoms(tail)))]
+        following = (self.closing, self.separator + self.heads[0])
+        return (*tails, *(t + more for t in self.tails if t not in tails for more in following))
+
     def markup(self) -> Iterator[str]:
         yield from (*self.heads, *self.tails, *self.openings, self.after_content or "")
         yield from (self.separator, self.closing)
@@ -86,9 +102,9 @@ class ReplyFormat:
     content: Span = Span()
     preamble: Span = Span()  # around content that calls follow
     turn_end: str = ""  # what ends both content and calls, up to the stop token
-    close_ends_prompts: bool = (
-        False  # The reasoning ends as any message does, so that says nothing.
-    )
+    other_openings: tuple[str, ...] = ()  # of content
+    # Reasoning may end as any message does. A prompt that ends so has then not turned it off.
+    close_ends_prompts: bool = False
 
     def reasoning_in(self, prompt: str) -> str:
         """Return the end of a prompt that opens the reasoning, or that closes it unused."""
@@ -114,6 +130,7 @@ class ReplyFormat:
     def markup(self, with_calls: bool) -> Iterator[str]:
         for span in filter(None, (self.reasoning, self.content, self.preamble)):
             yield from (span.open, span.close)
+        yield from self.other_openings
         if with_calls:
             yield from self.calls.markup()
 

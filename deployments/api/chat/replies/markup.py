@@ -17,6 +17,7 @@ KEY = "\ue003"  # an argument's name
 SLOTS = NAME + ID + INDEX + KEY
 
 _TAG = rf'<\|[^<>\s{SLOTS}]+>|<[^<>\s"={SLOTS}]{{1,48}}>|\[/?[A-Z_]+\]'
+_MAX_SPACE = 64  # It is scanned again with each token that comes, until the next atom does.
 _GROUPS = {
     NAME: ("name", r"[A-Za-z0-9_.:/-]{1,128}"),
     ID: ("id", r"[A-Za-z0-9_.:-]{1,128}"),
@@ -83,4 +84,4 @@ def pattern(markup: str) -> regex.Pattern[str]:
             is_bare = atom == KEY and at in (0, len(words) - 1)
             parts.append(f"(?P<{group}>{_BARE_KEY if is_bare else chars})")
     ending = r"(?!\w)" if words and words[-1].isalnum() else ""
-    return regex.compile("".join(rf"\s*+{part}" for part in parts) + ending)
+    return regex.compile("".join(rf"\s{{0,{_MAX_SPACE}}}+{part}" for part in parts) + ending)

@@ -9,10 +9,10 @@ from typing import Any
 
 from deployments.api.chat.replies.cursor import Cursor, Reading
 from deployments.api.chat.replies.format import ReplyFormat, Thinking
-from deployments.api.chat.replies.markup import first_atom, trailing_space
+from deployments.api.chat.replies.markup import first_atom, is_tag, trailing_space
 from deployments.api.chat.replies.pairs import PairReader
 from deployments.api.chat.replies.pieces import CallIds, Content, Piece, Reasoning, ToolCall
-from deployments.api.chat.replies.values import read_value, to_json
+from deployments.api.chat.replies.values import read_members, read_value, to_json
 
 # A call that breaks within this many characters of arguments stays content. After that it has
 # begun to stream, and cannot be taken back.
@@ -95,8 +95,11 @@ class ReplyParser:
     def _read_content(self) -> Reading[bool]:
         """Return whether markup ended the content, and not the end of the reply."""
         cursor, form = self._cursor, self._form
-        for opening in (form.preamble.open, form.content.open):
-            if opening.strip() and (yield from cursor.skip(opening)):
+        for opening in filter(
+            str.strip, (form.preamble.open, form.content.open, *form.other_openings)
+        ):
+            least = first_atom(opening) if is_tag(first_atom(opening)) else opening
+            if (yield from cursor.skip_unless_cut(opening, least)):
                 yield from cursor.skip_exactly(trailing_space(opening))
                 break
         closes = [text for text in (form.preamble.close, form.content.close) if text.strip()]
@@ -157,9 +160,8 @@ class ReplyParser:
     def _stream_call(self, lead: str) -> Reading[bool]:
         cursor, calls, start = self._cursor, self._form.calls, self._cursor.at
         for head in calls.heads:
-            if (found := (yield from cursor.skip(lead + head))) and found[
-                "name"
-            ] in self._functions:
+            found = yield from cursor.skip(lead + head)
+            if found and found["name"] in self._functions:
                 break
             cursor.at = start
         else:
@@ -167,12 +169,18 @@ class ReplyParser:
         call = _Call(found["name"], found.groupdict().get("id"))
         emit = partial(self._add_arguments, call)
         if calls.pairs:
-            reader = PairReader(cursor, emit, calls.pairs, calls.tails)
-            is_valid = yield from reader.read(self._functions[call.name])
+            schema = self._functions[call.name]
+            is_valid = yield from PairReader(
+                cursor, emit, calls.pairs, calls.endings, schema
+            ).read()
         else:
             yield from cursor.skip_space()
             is_valid = (yield from cursor.peek()) == "{" and (yield from read_value(cursor, emit))
-        for tail in calls.tails if is_valid else ():
+        tails = calls.tails
+        if is_valid and calls.around_object and (yield from cursor.skip(",")):
+            is_valid = yield from read_members(cursor, lambda _: None, "}")  # Such as an id.
+            tails = (calls.around_object.close,)
+        for tail in tails if is_valid else ():
             if (yield from cursor.skip_unless_cut(tail)):  # A model may stop without closing a tag.
                 self._send(call)
                 break

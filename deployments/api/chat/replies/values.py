@@ -4,18 +4,19 @@ Templates also write values as Python does, or with bare keys and a quote of the
 """
 
 import json
+import re
 
 import regex
 
 from deployments.api.chat.replies.cursor import Cursor, Emit, Reading
 
 _MAX_DEPTH = 64
-_SPACE = regex.compile(r"[ \t\r\n]*")
+_SPACE = re.compile(r"[ \t\r\n]*")
 _WORD = regex.compile(r"[\w.+-]{1,512}")
 _BARE_KEY = regex.compile(r"[^:,{}\[\]\n]{1,256}")
 _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_STRING_STOPS = {quote: regex.compile(rf"[{quote}\\]") for quote in "\"'"}
+_STRING_STOPS = {quote: re.compile(rf"[{quote}\\]") for quote in "\"'"}
 # A surrogate has to be one of a pair, since UTF-8 cannot carry it alone.
 _ESCAPE = regex.compile(
     r"\\(?:[^ux]|x\p{AHex}{2}|u(?:[0-9a-ceA-CEfF]\p{AHex}|[dD][0-7])\p{AHex}{2}"
@@ -64,9 +65,16 @@ def _read_container(cursor: Cursor, emit: Emit, quote: str, depth: int) -> Readi
     yield from _pass_on(cursor, emit, opener)
     if (yield from _pass_on(cursor, emit, closer)):
         return True
+    return (yield from read_members(cursor, emit, closer, quote, depth))
+
+
+def read_members(
+    cursor: Cursor, emit: Emit, closer: str, quote: str = "", depth: int = 0
+) -> Reading[bool]:
+    """Read the rest of an object or a list, from the start of one of its members."""
     while True:
         yield from _pass_on(cursor, emit, "")
-        if opener == "{" and not (yield from _read_key(cursor, emit, quote)):
+        if closer == "}" and not (yield from _read_key(cursor, emit, quote)):
             return False
         if not (yield from read_value(cursor, emit, quote, depth + 1)):
             return False
@@ -89,8 +97,7 @@ def _read_key(cursor: Cursor, emit: Emit, quote: str) -> Reading[bool]:
 
 def _pass_on(cursor: Cursor, emit: Emit, sign: str) -> Reading[bool]:
     """Emit white space, and then `sign` if it follows."""
-    if space := (yield from cursor.match(_SPACE)):
-        emit(space[0])
+    yield from cursor.emit_run(_SPACE, emit)
     found = yield from cursor.skip_exactly(sign)
     emit(sign if found else "")
     return found

@@ -54,4 +54,5 @@ def _with_channels(form: ReplyFormat) -> ReplyFormat:
         separator=form.calls.separator or _NEXT_MESSAGE,
     )
     preamble = Span("<|channel|>commentary<|message|>", f"<|end|>{_NEXT_MESSAGE}")
-    return replace(form, calls=calls, preamble=preamble)
+    as_json = "<|channel|>final <|constrain|>json<|message|>"
+    return replace(form, calls=calls, preamble=preamble, other_openings=(as_json,))

@@ -15,8 +15,8 @@ from deployments.api.chat.replies.markup import (
 )
 from deployments.api.chat.replies.variants import with_variants
 from deployments.api.chat.templates.derive_calls import derive_calls
-from deployments.api.chat.templates.habits import Prober
 from deployments.api.chat.templates.jinja import Message, Variables
+from deployments.api.chat.templates.prober import Prober
 from deployments.api.chat.templates.probes import (
     ARGUMENTS,
     ASKED,
@@ -96,17 +96,17 @@ def derive_format(turns: Turns) -> tuple[ReplyFormat, bool]:
 
 def _find_reasoning(turns: Turns) -> Span | None:
     """The closing markup is what a turn with reasoning has more than one without."""
-    opening, ways_on = "", []
-    for content, calls in ((CONTENT, ()), ("", (ARGUMENTS,))):
+    opening, closes, ways_on = "", [], {}
+    for kind, content, calls in (("content", CONTENT, ()), ("calls", "", (ARGUMENTS,))):
         text = turns.text(turn(content, *calls, reasoning=REASONING))
-        if calls_have_it := REASONING in text:
+        if REASONING in text:
             opening, _, rest = text.partition(REASONING)
-            ways_on.append((_up_to_a_word(rest), _up_to_a_word(turns.text(turn(content, *calls)))))
-    closes = [
-        way.removesuffix(plain) for way, plain in ways_on if plain.strip() and way.endswith(plain)
-    ]
-    shared = common_start([way for way, _ in ways_on], turns.tokens)
-    if len(ways_on) == 1 and calls_have_it:  # The markup of the call follows.
+            way = ways_on[kind] = _up_to_a_word(rest)
+            plain = _up_to_a_word(turns.text(turn(content, *calls)))
+            if plain.strip() and way.endswith(plain):
+                closes.append(way.removesuffix(plain))
+    shared = common_start(ways_on.values(), turns.tokens)
+    if ways_on.keys() == {"calls"}:  # Nothing then shows where the markup of the call begins.
         shared = leading_space(shared) + first_atom(shared)
     if not (close := next(filter(str.strip, [*closes, shared]), "")):
         return None

@@ -28,6 +28,7 @@ from deployments.api.chat.templates.probes import FUNCTIONS, IDS, KEYS, NUMBERS,
 
 Write = Callable[..., str]  # from each call's arguments to the text of the calls
 
+_INDEXES = {"0", "1", "2"}
 _NUMBER = {KEYS[0]: NUMBERS[0]}
 _AWKWARD = f'{TEXT} "<&\\\n{TEXT}'  # Some templates escape such a text, or wrap it otherwise.
 _VALUES = [TEXT, _AWKWARD, NUMBERS[0], 0.5, True, None, [NUMBERS[0]], {KEYS[1]: NUMBERS[0]}]
@@ -35,16 +36,15 @@ _VALUES = [TEXT, _AWKWARD, NUMBERS[0], 0.5, True, None, [NUMBERS[0]], {KEYS[1]: 
 
 def derive_calls(write_calls: Write, parallel: bool, tokens: Collection[str]) -> CallFormat | None:
     def digits(*calls: object) -> set[str]:
-        return {"0", "1", "2"}.intersection(atoms(write_calls(*calls), tokens))
+        return _INDEXES.intersection(atoms(write_calls(*calls), tokens))
 
-    counts = (
-        digits(_NUMBER, _NUMBER) > digits(_NUMBER) if parallel else "functions." in write_calls({})
-    )
+    # A format counts its calls if a second call brings a new number.
+    indexes = _INDEXES if digits(_NUMBER, _NUMBER) > digits(_NUMBER) else set()
     slots = dict.fromkeys(FUNCTIONS, NAME) | dict.fromkeys(IDS, ID) | dict.fromkeys(KEYS, KEY)
 
     def write(*calls: object) -> str:
         text = re.sub("|".join(slots), lambda found: slots[found[0]], write_calls(*calls))
-        return "".join(INDEX if counts and atom in "012" else atom for atom in atoms(text, tokens))
+        return "".join(INDEX if atom in indexes else atom for atom in atoms(text, tokens))
 
     one = write(_NUMBER)
     pairs = None

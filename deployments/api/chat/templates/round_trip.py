@@ -1,26 +1,28 @@
 """Tries a template as an agent would: a turn is written, read, and sent back with its results."""
 
 import json
-from collections.abc import Callable
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from deployments.api.chat.replies.pieces import Parser, join
+from deployments.api.chat.replies.declared import DeclaredParser, ResponseTemplate
+from deployments.api.chat.replies.parser import ReplyParser
+from deployments.api.chat.replies.pieces import CallIds, Parser, join
 from deployments.api.chat.templates.jinja import Message, Tool, Variables
 from deployments.api.chat.templates.probes import says
 from deployments.api.chat.templates.template import ChatTemplate
 from deployments.api.errors import ApiError
 
+logger = logging.getLogger(__name__)
+
 _REASONING, _ANSWER = "I should look it up.", "It rains."
 _CALLS: dict[str, dict[str, Any]] = {
-    "find_place": {"count": 2, "query": 'Tromsø, "north"\nof 69'},
+    "find_place": {"count": 2, "query": "Tromsø, \"north\"\nof f('69') & <7\\"},
     "get_weather": {"exact": True, "near": {"km": 1.5, "places": ["Bodø", "7"]}, "zip": "9008"},
 }
 _TYPES = {int: "integer", str: "string", bool: "boolean", dict: "object"}
 _START = [says("system", "Be brief."), says("user", "What is the weather like?")]
-
-ParserFor = Callable[[str, dict[str, Any]], Parser]  # from a prompt, and each function's schema
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,20 @@ _TOOLS: list[Tool] = [
 ]
 
 
-def round_trip(template: ChatTemplate, parser_for: ParserFor) -> Verdict:
+def overriding(template: ChatTemplate, spec: object) -> ResponseTemplate | None:
+    """Return a model's own `response_template`, unless our description says the same."""
+    try:
+        declared = ResponseTemplate(spec)
+    except ValueError as error:  # It may be of a later version, and the chat template may do.
+        logger.warning("Going by the chat template alone, since %s", error)
+        return None
+    ours, theirs = round_trip(template, None), round_trip(template, declared)
+    calls_agree = ours.tool_calls and theirs.tool_calls if declared.has_calls else True
+    reasoning_agrees = ours.reasoning and theirs.reasoning if declared.has_reasoning else True
+    return None if calls_agree and reasoning_agrees else declared
+
+
+def round_trip(template: ChatTemplate, declared: ResponseTemplate | None) -> Verdict:
     thinking = template.variables_for("high")
     reasoning = _REASONING if template.form.reasoning else ""
     names = list(_CALLS)[: 2 if template.form.calls.parallel else 1]
@@ -53,7 +68,7 @@ def round_trip(template: ChatTemplate, parser_for: ParserFor) -> Verdict:
     def read(message: Message) -> tuple[str, str, list[tuple[str | None, Any]]]:
         with suppress(ApiError, ValueError):
             prompt = template.render(_START, _TOOLS, thinking)
-            parser = parser_for(prompt, _SCHEMAS)
+            parser = _parser(template, declared, prompt)
             reply = template.reply_text(prompt, message)
             thought, content, calls = join([*parser.feed(reply), *parser.finish()])
             return thought, content.strip(), [(c.name, json.loads(c.arguments)) for c in calls]
@@ -80,6 +95,12 @@ def round_trip(template: ChatTemplate, parser_for: ParserFor) -> Verdict:
         append_only=grows({}, loop, noted) and grows(thinking, loop, noted),
         keeps_earlier_turns=grows({}, loop, [answer, says("user", "And tomorrow?")]),
     )
+
+
+def _parser(template: ChatTemplate, declared: ResponseTemplate | None, prompt: str) -> Parser:
+    if declared:
+        return DeclaredParser(declared, declared.turn_so_far(prompt), _SCHEMAS, True, CallIds())
+    return ReplyParser(template.form, _SCHEMAS, template.form.thinking_after(prompt))
 
 
 def _loop(names: list[str], reasoning: str, first_id: int = 0) -> list[Message]:

@@ -10,9 +10,10 @@ from deployments.api.chat.replies.format import Thinking
 from deployments.api.chat.replies.markup import first_atom, pattern
 from deployments.api.chat.templates.derive import Turns, derive_format
 from deployments.api.chat.templates.effort import Effort, effort_variables
-from deployments.api.chat.templates.habits import Prober, find_habits
-from deployments.api.chat.templates.history import arrange, completed, convert
+from deployments.api.chat.templates.history import completed, convert
 from deployments.api.chat.templates.jinja import Jinja, Message, Tool, Variables
+from deployments.api.chat.templates.order import arrange
+from deployments.api.chat.templates.prober import Prober, find_habits
 from deployments.api.chat.templates.probes import ASKED, TOOLS
 from deployments.api.chat.templates.turn_starts import TurnStarts
 from deployments.api.errors import ApiError
@@ -43,11 +44,10 @@ class ChatTemplate:
         if any("tool_calls" in message for message in messages):
             messages = list(map(self._with_reasoning_apart, messages))
             key = json.dumps(variables)
-            starts = (self._cached_starts if len(key) < _LONGEST_VARIABLES else self._find_starts)(
-                key
-            )
-            marked, insertions = starts.take_out(messages)
-            if text := starts.put_in(self._render(marked, tools, variables), insertions):
+            find = self._cached_starts if len(key) < _LONGEST_VARIABLES else self._find_starts
+            starts = find(key)
+            marked, replacements = starts.take_out(messages)
+            if text := starts.put_in(self._render(marked, tools, variables), replacements):
                 return text
         return self._render(messages, tools, variables)
 

@@ -17,8 +17,8 @@ from deployments.api.chat.replies.markup import (
     pattern,
     trailing_space,
 )
-from deployments.api.chat.templates.habits import Prober
 from deployments.api.chat.templates.jinja import Message
+from deployments.api.chat.templates.prober import Prober
 from deployments.api.chat.templates.probes import (
     ARGUMENTS,
     ASKED,
@@ -57,7 +57,10 @@ class TurnStarts:
 
     def __init__(self, prober: Prober, form: ReplyFormat) -> None:
         self._form = form
-        self._moves_preamble = prober.habits.misplaces_preamble
+        # A preamble needs a place: before a call's marker, or in a message of its own.
+        has_place = form.preamble != form.content or not form.content.open.strip()
+        has_place = has_place and form.calls.after_content is not None
+        self._moves_preamble = prober.habits.misplaces_preamble and has_place
         self._seams = {
             "user": self._find_seam(prober, [], QUESTION),
             "tool": self._find_seam(prober, answered(turn("", ARGUMENTS)), RESULT),

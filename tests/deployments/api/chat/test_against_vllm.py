@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.deployments.api.chat.models import Model, read
-from tests.families import REASONING, START, THINKING, TOOLS, expressible, written
+from tests.families import CALLS, REASONING, START, THINKING, TOOLS, expressible, written
 from tests.resources import real_template
 
 pytestmark = pytest.mark.vllm
@@ -49,20 +49,26 @@ PARSERS = {
     "StepFun3.5-Flash": ("step3p5", "step3p5", "<|im_end|>"),
     "tencent-Hy3": ("hy_v3", "hy_v3", "<｜hy_eos:opensource｜>"),
     "thinkingmachines-Inkling": ("inkling", "inkling", "<|content_model_end_sampling|>"),
-    "Cohere2MoE": ("cohere_command4", "cohere_command4", "<|END_OF_TURN_TOKEN|>"),
+    "unsloth-mistral-Devstral-Small-2507": ("mistral", None, "</s>"),
+    "openai-gpt-oss-120b": ("openai", "openai_gptoss", "<|call|>"),
 }
+# vLLM leaves Seed-OSS's nested objects as text, and wants LFM's names to be Python's.
+ONLY_FLAT_CALLS = {"ByteDance-Seed-OSS", "LFM2.5-8B-A1B"}
 
 
 @pytest.mark.parametrize("name", PARSERS)
 def test_vllm_reads_the_same_calls_and_reasoning(model_dir, name):
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
     from vllm.parser import ParserManager
 
     tool_parser, reasoning_parser, stop = PARSERS[name]
     tokenizer = AutoTokenizer.from_pretrained(model_dir)
     tokenizer.chat_template = real_template(name)
     tokenizer.eos_token = stop if stop == "</s>" else tokenizer.eos_token
-    reply = written(tokenizer, "", expressible(tokenizer), REASONING).split(stop)[0]
+    tokenizer.init_kwargs["token_suffix"] = ":opensource"  # Hy3's tokenizer has this.
+    made = CALLS[:1] if name in ONLY_FLAT_CALLS else expressible(tokenizer)
+    reply = written(tokenizer, "", made, REASONING).split(stop)[0]
     plan = Model(tokenizer).plan(START, TOOLS, template_kwargs=THINKING)
     reasoning, _, calls = read(plan.parser(), [reply])
 
@@ -73,9 +79,14 @@ def test_vllm_reads_the_same_calls_and_reasoning(model_dir, name):
     request = ChatCompletionRequest(
         model="m", messages=START, tools=TOOLS, tool_choice="auto", chat_template_kwargs=THINKING
     )
-    kind = ParserManager.get_parser(tool_parser, reasoning_parser, enable_auto_tools=True)
+    is_harmony = tool_parser == "openai"
+    kind = ParserManager.get_parser(
+        tool_parser, reasoning_parser, enable_auto_tools=True, is_harmony=is_harmony
+    )
     parser = kind(tokenizer, request.tools, chat_template_kwargs=THINKING)
     tokens = tokenizer.encode(reply, add_special_tokens=False)
+    if is_harmony:
+        tokens = get_encoding().encode(reply + stop, allowed_special="all")
     thought, _, theirs = parser.parse(reply, request, True, tokens)
     assert (thought or "").strip() == reasoning
     assert calls and [(call.name, json.loads(call.arguments)) for call in theirs] == [

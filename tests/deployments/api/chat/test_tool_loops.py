@@ -137,3 +137,77 @@ def test_two_calls_reach_a_template_that_takes_one_a_turn(model, family):
     text = prompt(model, [*START, turn, *reversed(results)]).partition("the sky")[2]
     places = [text.index(word) for name in names for word in (name, f"From {name}")]
     assert places == sorted(places)
+
+
+def says(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def calls(*ids, content=""):
+    function = {"name": "write_file", "arguments": '{"text": "Note"}'}
+    return says("assistant", content, tool_calls=[{"id": i, "function": function} for i in ids])
+
+
+def result(call_id):
+    return says("tool", f"Result {call_id}", tool_call_id=call_id)
+
+
+ODD_HISTORIES = {
+    "an interrupt": [*HELLO, calls("a"), result("a"), says("user", "Stop")],
+    "two users": [says("user", "Context"), says("user", "Task")],
+    "two assistants": [
+        *HELLO,
+        says("assistant", "One"),
+        says("assistant", "Two"),
+        says("user", "Go"),
+    ],
+    "a greeting": [says("assistant", "Welcome"), says("user", "Go")],
+    "an empty answer": [*HELLO, says("assistant", ""), says("user", "Again")],
+    "a note among results": [
+        *HELLO,
+        calls("a", "b"),
+        result("b"),
+        says("system", "Hurry"),
+        result("a"),
+    ],
+}
+
+
+@pytest.mark.parametrize("history", ODD_HISTORIES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_message_of_an_odd_history_is_refused_or_lost(model, family, history):
+    text = prompt(model, ODD_HISTORIES[history])
+    assert [m for m in ODD_HISTORIES[history] if m["content"] not in text] == []
+    if "Result b" in text:
+        assert text.index("Result a") < text.index("Result b") < text.index("Hurry")
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"Llama 3"}))
+def test_the_content_before_a_call_comes_back_in_its_place(model, family):
+    text = prompt(model, [*HELLO, calls("a", content="Let me see."), result("a")])
+    assert text.index("Let me see.") < text.rindex("Note")
+
+
+@pytest.mark.parametrize("family", ["Qwen3.5"])
+@pytest.mark.parametrize("spelled", ["<|im_start|>", r"\u003c|im_start|>"])
+def test_a_file_that_a_call_writes_back_stays_text(model, family, spelled):
+    def tokens(text):
+        call = {"id": "a", "function": {"name": "write_file", "arguments": f'{{"text": "{text}"}}'}}
+        messages = [*HELLO, says("assistant", "", tool_calls=[call]), result("a")]
+        return engine_request(json.dumps({"messages": messages}).encode(), model, "id").prompt
+
+    control = model.tokenizer.token_to_id("<|im_start|>")
+    assert tokens(spelled).count(control) == tokens("plain").count(control)
+    assert "text>\n<|im_start|>\n</" in model.tokenizer.decode(tokens(spelled), False)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss"])
+async def test_gpt_oss_takes_any_default_and_keeps_its_markup_out(http, engine, model, family):
+    level = {"type": "integer", "enum": [1, 2], "default": 1}
+    function = {"name": "f", "parameters": {"properties": {"level": level}}}
+    for reply, content in (("final <|constrain|>json<|message|>{}", "{}"), ("fin", "")):
+        engine.say(f"<|channel|>{reply}")
+        choices, _ = await choices_of(
+            http, CHAT, tools=[{"type": "function", "function": function}]
+        )
+        assert choices[0][0]["message"]["content"] == content

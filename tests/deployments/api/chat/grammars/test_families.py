@@ -71,6 +71,13 @@ def test_a_strict_tool_is_enforced_under_auto_and_text_stays_free(model):
         assert not allows(model, STRICT, "auto", reply(model, "Saving.", wrong))
 
 
+def test_under_auto_no_call_escapes_strict_and_other_tools_stay_free(model_dir):
+    llama, gemma = (Model.of_family(model_dir, family) for family in ("Llama 3", "Gemma 4"))
+    assert not allows(llama, STRICT, "auto", '{"parameters":{},"name":"write_file"}')
+    free = reply(gemma, calls=[("f", {"$top": 1, "größe": "M"})])
+    assert allows(gemma, [*STRICT, tool("f", CITY)], "auto", free)
+
+
 def test_a_response_format_stands_where_the_family_has_its_content(model):
     for content, expected in (('{"city": "Oslo"}', True), ("Oslo", False)):
         assert allows(model, None, None, reply(model, content), schema_format(CITY)) == expected

@@ -25,6 +25,8 @@ NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
         (NULLABLE, "null", None),
         (NULLABLE, "null and void", "null and void"),
         (NULLABLE, "7", "7"),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"enum": ["1", 5]}, "1", "1"),
         ({"type": ["string", "integer"]}, "true", "true"),
         ({}, '{"a": [1]}', {"a": [1]}),
         ({}, '"quoted"', '"quoted"'),
@@ -39,3 +41,19 @@ def test_a_value_gets_its_type_from_the_schema(model_dir, schema, text, value):
     )
     _, content, [(_, arguments)] = read(ReplyParser(form, functions), reply)
     assert (content, json.loads(arguments)) == ("", {"k": value})
+
+
+@pytest.mark.parametrize(
+    ("family", "reply", "arguments"),
+    [
+        ("LFM2.5", "<|tool_call_start|>[f(k='print('a')')]<|tool_call_end|>", {"k": "print('a')"}),
+        ("LFM2.5", "<|tool_call_start|>[f(k='a', dc:title=7)]", {"k": "a", "dc:title": 7}),
+        ("Gemma 4", '<|tool_call>call:f{dc:title:<|"|>a<|"|>}<tool_call|>', {"dc:title": "a"}),
+    ],
+)
+def test_brackets_in_a_string_and_signs_in_a_key_are_no_markup(model_dir, family, reply, arguments):
+    form = Model.of_family(model_dir, family).planner.template.form
+    _, content, [(_, found)] = read(
+        ReplyParser(form, {"f": {"properties": {"dc:title": {}}}}), reply
+    )
+    assert (content, json.loads(found)) == ("", arguments)

@@ -47,6 +47,7 @@ def parser(form=PLAIN, **options):
         ({}, CALL.replace(OSLO[1], TRICKY), ("", "", [("weather", TRICKY)])),
         ({}, f"<tool_call>{{ {CALL}", ("", "<tool_call>{", [OSLO])),
         ({}, '<tool_call>{"arguments":"{}","name":"now"}</tool_call>', ("", "", [("now", "{}")])),
+        (FORCED, CALL.replace("}}", '}, "id": 1}'), ("", "", [OSLO])),
         ({"parallel": False}, f"{CALL}\n{CALL}", ("", "", [OSLO])),
         (LLAMA, f"<|python_tag|>{BARE}; {BARE}", ("", "", [OSLO, OSLO])),
         (LLAMA | FORCED, BARE, ("", "", [OSLO])),
@@ -117,6 +118,14 @@ def test_a_long_call_that_breaks_stays_content_unless_it_has_begun_to_stream():
 def test_arguments_in_pythons_manner_come_out_as_json(written, meant):
     [(_, arguments)] = read(parser(), CALL.replace(OSLO[1], written))[2]
     assert json.loads(arguments) == meant
+
+
+@pytest.mark.parametrize("start", ["<think>a</think>", "<tool_call>", CALL[: CALL.index('"Oslo')]])
+def test_a_run_of_white_space_is_not_scanned_again_and_again(start):
+    reading = parser(**OPTIONAL)
+    for text in [start, *"\n" * 1000]:
+        reading.feed(text)
+    assert len(reading._cursor.text) - reading._cursor.at < 100
 
 
 def test_the_models_own_id_is_kept_only_if_it_is_new_and_fits():

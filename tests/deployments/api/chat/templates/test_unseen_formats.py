@@ -33,6 +33,23 @@ CALL_FORMS = {
 }
 
 
+def test_a_format_that_is_misread_gets_a_warning(model_dir):
+    escaping = CALL_FORMS["keys as tags"].replace("v if v is", "v | replace('<', '&lt;') if v is")
+    model = Model.with_template(model_dir, FRAME.replace("CALL", escaping))
+    assert "not understood" in chat_warnings(model.planner)[0]
+
+
+def test_a_template_that_shows_only_ids_gets_ids_that_hold_the_name(model_dir):
+    by_id = "<go>{{ c.id }}<with>{{ arguments | tojson }}</go>"
+    model = Model.with_template(model_dir, FRAME.replace("CALL", by_id))
+    assert read(model.plan(START, TOOLS).parser(), "<go>functions.write_file:5<with>{}</go>")[2]
+    turns = [
+        {"role": "assistant", "tool_calls": [{"id": "same", "function": {"name": name}}]}
+        for name in "fg"
+    ]
+    assert "functions.g:1" in model.plan([*START, *turns], TOOLS).text
+
+
 @pytest.mark.parametrize("call_form", CALL_FORMS)
 def test_a_new_format_is_read_and_enforced(model_dir, call_form):
     model = Model.with_template(model_dir, FRAME.replace("CALL", CALL_FORMS[call_form]))
