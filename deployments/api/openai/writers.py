@@ -18,6 +18,7 @@ Json = dict[str, object]
 DONE = "data: [DONE]\n\n"
 
 _ROWS_AT_ONCE = 256  # of a prompt's log-probabilities
+_CHARS_AT_ONCE = 256  # Parsing a long reply in one go would hold up every stream.
 
 
 def event(data: str) -> str:
@@ -144,9 +145,18 @@ class ChatWriter(Writer):
         super().__init__(reply, index, logprobs)
         self._parser = parser
         self._legacy = legacy
+        self._parsed: list[Piece] = []
+
+    def keep(self, text: str, scores: Sequence[Score]) -> int:
+        size = super().keep(text, scores)
+        if len(self._text) >= _CHARS_AT_ONCE:
+            self._parsed += self._parser.feed(self._text)
+            self._text = ""
+        return size
 
     def whole(self, reason: FinishReason) -> list[str]:
-        thought, content, calls = join([*self._parser.feed(self._text), *self._parser.finish()])
+        rest = [*self._parser.feed(self._text), *self._parser.finish()]
+        thought, content, calls = join(self._parsed + rest)
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if thought:
             message |= _reasoning(thought)

@@ -74,7 +74,7 @@ def test_vllm_reads_the_same_calls_and_reasoning(model_dir, name):
 
     # Its parsers look for their markers in the vocabulary.
     tokenizer.add_tokens(
-        re.findall(r"<[^<>\s=]+>|\[/?[A-Z_]{4,}\]", tokenizer.chat_template + reply)
+        re.findall(r"<[^<>\s=]+>|\[/?[A-Z_]{4,}\]", tokenizer.chat_template + plan.text + reply)
     )
     request = ChatCompletionRequest(
         model="m", messages=START, tools=TOOLS, tool_choice="auto", chat_template_kwargs=THINKING

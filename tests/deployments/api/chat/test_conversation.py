@@ -164,3 +164,12 @@ async def test_a_changing_billing_line_leaves_the_prompt_alone(http, engine, rol
     first, *others = (request.prompt for request in engine.requests)
     assert others == [first, first]
     assert lines[0] in engine.tokenizer.decode(first)  # A user's own text stays.
+
+
+async def test_a_long_reply_that_is_not_streamed_comes_back_whole(http, engine):
+    words = "word " * 200
+    engine.say(f"{words}{CALL.replace('Oslo', words)}")
+    choices, _ = await choices_of(http, CHAT, tools=[WEATHER])
+    [call] = (message := choices[0][0]["message"])["tool_calls"]
+    assert message["content"] == words.rstrip()
+    assert json.loads(call["function"]["arguments"]) == {"city": words}
