@@ -35,12 +35,8 @@ class PairReader:
         self._forms = sorted(pairs.forms, key=lambda form: -len(form.before))
         # A key such as `dc:title` can be told from markup only because it is declared.
         declared = schema.get("properties") if isinstance(schema, dict) else None
-        odd = (
-            (key for key in declared if _ODD_KEY.fullmatch(key))
-            if isinstance(declared, dict)
-            else ()
-        )
-        self._odd_keys = list(islice(odd, _MAX_ODD_KEYS))
+        keys = declared if isinstance(declared, dict) else ()
+        self._odd_keys = list(islice(filter(_ODD_KEY.fullmatch, keys), _MAX_ODD_KEYS))
 
     def read(self) -> Reading[bool]:
         """Read up to the call's tail, and return whether all was well."""

@@ -64,10 +64,8 @@ def derive_format(turns: Turns) -> tuple[ReplyFormat, bool]:
     """Return the format, and whether its calls are in the model's own form."""
     prober, tokens = turns.prober, turns.tokens
     form = ReplyFormat(HERMES, _find_reasoning(turns) or _guess_reasoning(turns))
-    if (
-        form.reasoning
-        and form.reasoning_in(turns.prompts[0]).strip() == form.reasoning.close.strip()
-    ):
+    prompt_end = form.reasoning_in(turns.prompts[0]).strip()
+    if form.reasoning and prompt_end == form.reasoning.close.strip():
         form = replace(form, close_ends_prompts=True)
 
     def body(content: str, *calls: dict[str, Any]) -> str:

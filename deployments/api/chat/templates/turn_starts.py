@@ -125,6 +125,8 @@ class TurnStarts:
         if not (call := pattern(lead).search(later)):
             return None
         written = later[: call.start()] + leading_space(call[0]).removesuffix(leading_space(lead))
+        if not written.strip():
+            return None
         shared = common_start([ending, written])
         skipped = len(shared) - len(from_last_tag(shared))  # It may hold a call's id or name.
         is_kept = {}
@@ -134,12 +136,7 @@ class TurnStarts:
             is_kept[has_reasoning] = text.startswith(prompt) and (
                 not reasoning or text.count(reasoning) == 2
             )
-        opening = self._form.reasoning_in(ending)
-        return (
-            _Seam(written[skipped:], ending[skipped:], opening, is_kept)
-            if written.strip()
-            else None
-        )
+        return _Seam(written[skipped:], ending[skipped:], self._form.reasoning_in(ending), is_kept)
 
 
 def _marked(message: Message) -> Message:
