@@ -30,7 +30,8 @@ def ingredients(form):
     ]
     example = calls.example("f", "s", "x")
     starts = [example[:length] for length in range(3, len(example) + 1, 7)]
-    return sorted({*filled, *atoms(example), *starts, example, *_VALUES} - {""})
+    with_number = calls.example("f", "n", "775").replace('"775"', "775")
+    return sorted({with_number, *filled, *atoms(example), *starts, example, *_VALUES} - {""})
 
 
 def check_any_cut(form, text, cuts, thinking, held):
