@@ -96,7 +96,9 @@ def test_a_start_warns_of_a_template_that_is_not_understood(folder, capsys):
     ids=["windows", "utf-16 and gzip", "inside json"],
 )
 def test_a_template_is_read_however_it_was_saved(folder, save):
-    (file := folder / "saved").write_bytes(save("Said:\n{{ messages[0].content }}"))
+    (file := folder / "saved").write_bytes(
+        save("Said:\n{{ messages[0].content }}{% set _ = 0 %}\n \n\n")
+    )
     model = ServedModel.for_settings(Settings(chat_template=str(file)), folder)
     assert model.planner.plan(ASK).text == "Said:\nWeather in Oslo?"
 

@@ -40,7 +40,8 @@ def _read_chat_template(path: str) -> str:
         render_jinja_template([], chat_template=source)  # With no conversation, it only compiles.
     except TemplateSyntaxError as error:
         raise ValueError(f"chat_template: {path}, line {error.lineno}: {error.message}") from None
-    return source
+    # Blank lines that an editor has left after the last tag would end every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source
 
 
 def _read_response_template(path: str) -> ResponseTemplate:
