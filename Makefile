@@ -35,8 +35,8 @@ test-vllm: install-vllm
 	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m 'vllm and not thorough' $(WORKERS) $(ARGS)
 
 test-thorough: install install-vllm
-	$(BIN)/pytest -m 'thorough and not vllm' $(ARGS)
-	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m 'thorough and vllm' $(ARGS)
+	$(BIN)/pytest -m 'thorough and not vllm' $(WORKERS) $(ARGS)
+	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m 'thorough and vllm' $(WORKERS) $(ARGS)
 
 .venv/packages: pyproject.toml constraints.txt $(KERNELS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -34,6 +34,7 @@ def private_environment(home):
 
 
 @pytest.mark.vllm
+@pytest.mark.thorough
 def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path):
     config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
     config["applications"][0]["args"] |= SMALL
@@ -55,6 +56,7 @@ def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path
         assert {process.environ()["RAY_SERVE_USE_GRPC_BY_DEFAULT"] for process in ours} == {"1"}
 
 
+@pytest.mark.thorough
 def test_serves_own_scaling_is_honoured_from_zero_replicas_and_back_to_zero(tmp_path):
     config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
     delays = {"downscale_delay_s": 3, "look_back_period_s": 2, "metrics_interval_s": 0.5}

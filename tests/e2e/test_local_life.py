@@ -47,6 +47,8 @@ def test_a_start_prints_the_banner_and_nothing_of_rays(server):
         r" +KV cache +2,048 tokens for each replica",
         r" +RAM tier +[\d.]+ MiB for each replica",
         r" +disk tier +off",
+        r" +tool calls +<tool_call>.*knows no tools.*",
+        r" +reasoning +none",
         r"Try:",
         r" +curl .*",
     ]
@@ -95,6 +97,7 @@ def test_without_its_raylet_the_server_exits_and_leaves_nothing(server):
     assert not token.parent.exists()
 
 
+@pytest.mark.thorough
 def test_a_start_that_loses_its_gcs_ends_too():
     command = local_command(port=free_port(), replicas=1)
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:

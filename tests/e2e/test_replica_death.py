@@ -47,6 +47,7 @@ def test_streams_survive_a_killed_replica_whose_entries_are_then_gone(empty_serv
 
 
 @pytest.mark.parametrize("either_server", ["torch"], indirect=True)
+@pytest.mark.thorough
 def test_a_frozen_replica_is_killed_and_replaced_and_a_new_ingress_serves_meanwhile(either_server):
     server = either_server
     frozen, other = server.replicas()

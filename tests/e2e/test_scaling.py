@@ -14,6 +14,8 @@ from benchmarks.server import cached_tokens, serve_run, wait_until
 from tests.e2e.prompts import home, prompt
 from tests.e2e.streams import read_stream
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def log_file(tmp_path_factory):

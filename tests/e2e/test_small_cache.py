@@ -106,6 +106,7 @@ def test_sigterm_lets_streams_finish_up_to_a_bound_and_no_key_was_logged(server)
     assert API_KEY not in server.log and ADMIN_KEY not in server.log
 
 
+@pytest.mark.thorough
 def test_the_disk_survives_a_stop_and_a_kill_and_half_written_files_go(
     server, cold_text, settings, disk
 ):

@@ -37,6 +37,7 @@ def test_a_taken_port():
         assert f"port={port}: Address already in use" in failure(port=port)
 
 
+@pytest.mark.thorough
 def test_weights_that_only_a_replica_finds_wanting(model_dir, tmp_path):
     shutil.copytree(model_dir, tmp_path, dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -17,7 +17,7 @@ SCRIPTING = {
     "torch": {"logits_processors": "tests.e2e.scripted_replies:Script"},
     "vllm": {"engine_args": json.dumps({"worker_cls": "tests.e2e.scripted_vllm.ScriptedWorker"})},
 }
-IN_EVERY_RUN = {("torch", "gpt-oss"), ("vllm", "Qwen3.5")}
+IN_EVERY_RUN = {("torch", "gpt-oss")}
 CASES = [
     pytest.param(
         engine,

@@ -29,6 +29,8 @@ SMALL = {
 }
 NUMBERS = count()
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def nodes():
