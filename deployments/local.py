@@ -76,6 +76,8 @@ def _prepare(local: LocalSettings) -> Settings:
 def _serve(settings: Settings, host: str, port: int) -> None:
     print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
     os.environ.setdefault(proxy.VARIABLE, "deployments.proxy.middlewares")
+    # On a busy machine a proxy needs more than Serve's five seconds, and would be warned about.
+    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     most_replicas = settings.max_replicas or settings.replicas or 1
     began = time.monotonic()
     with private_ray(settings.threads and most_replicas * settings.threads) as watchdog:
