@@ -14,6 +14,8 @@ from benchmarks.server import free_port, local_command, serve_run, wait_until
 from deployments.startup.ray_home import is_alive
 from tests.resources import ROOT
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
@@ -97,7 +99,6 @@ def test_without_its_raylet_the_server_exits_and_leaves_nothing(server):
     assert not token.parent.exists()
 
 
-@pytest.mark.thorough
 def test_a_start_that_loses_its_gcs_ends_too():
     command = local_command(port=free_port(), replicas=1)
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:

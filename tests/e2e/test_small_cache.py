@@ -12,6 +12,8 @@ from tests.reference import TEXTS, greedy, tokenizer
 
 API_KEY, ADMIN_KEY = "api-5f0c1e9a", "admin-77d2b3c4"
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def disk(tmp_path_factory):
@@ -106,7 +108,6 @@ def test_sigterm_lets_streams_finish_up_to_a_bound_and_no_key_was_logged(server)
     assert API_KEY not in server.log and ADMIN_KEY not in server.log
 
 
-@pytest.mark.thorough
 def test_the_disk_survives_a_stop_and_a_kill_and_half_written_files_go(
     server, cold_text, settings, disk
 ):
