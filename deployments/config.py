@@ -78,7 +78,7 @@ class Settings(BaseModel):
     disk_cache: Size = ByteSize(0)
     disk_cache_dir: Name | None = None
     cache_ram_similarity: Share = 0.5
-    cache_control_share: Share = 0.1
+    cache_control_share: Share = CacheOptions.cache_control_share
     prefill_ahead: bool = True
     routing: Literal["warmslot", "round-robin"] = "warmslot"
     max_queued: Count = 512

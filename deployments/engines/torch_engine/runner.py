@@ -36,16 +36,23 @@ class ModelRunner:
 
     kv: PagedKV
 
-    def __init__(self, model_dir: Path, device: str = "auto", dtype: str = "auto") -> None:
+    def __init__(
+        self,
+        model_dir: Path,
+        device: str = "auto",
+        dtype: str = "auto",
+        quantization: str | None = None,
+    ) -> None:
         self.architecture = arch = read_architecture(model_dir)
         self.device = resolve_device(device)
         self._model: Model | NativeModel
-        if library := choose_library(arch, self.device, dtype):
-            self._model = NativeModel(arch, Weights(model_dir), dtype, library)
+        weights = Weights(model_dir, quantization)
+        if library := choose_library(arch, self.device, dtype, weights.is_quantised):
+            self._model = NativeModel(arch, weights, dtype, library)
             self.dtype, self.kv_dtype = self._model.dtype, self._model.kv_dtype
         else:
             kernel = choose_kernel(self.device, dtype)
-            self._model = Model(arch, Weights(model_dir), kernel)
+            self._model = Model(arch, weights, kernel)
             self.dtype, self.kv_dtype = kernel.dtype, kernel.activations
         self.kv_bytes_per_token = (
             2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self.kv_dtype.itemsize

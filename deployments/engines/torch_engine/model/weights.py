@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.engines.torch_engine.model.quantised import Quantised, quantise
 from deployments.startup.model_config import UnsupportedModelError
 from deployments.startup.weight_files import weight_files
 
@@ -18,9 +19,12 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 class Weights:
     """Hands out each tensor once, so that whatever the model did not ask for can be refused."""
 
-    def __init__(self, model_dir: Path) -> None:
+    def __init__(self, model_dir: Path, quantization: str | None = None) -> None:
+        self.files = weight_files(model_dir)
+        self.quantization = quantization
+        self.is_quantised = quantization is not None
         self._unread: dict[str, Path] = {}
-        for file in weight_files(model_dir):
+        for file in self.files:
             try:
                 with safe_open(file, framework="pt") as tensors:
                     names = tensors.keys()
@@ -29,7 +33,15 @@ class Weights:
             # Older checkpoints store RoPE's frequencies, which follow from the config.
             self._unread |= {n: file for n in names if not n.endswith("rotary_emb.inv_freq")}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
     def take(self, name: str, *shape: int) -> Tensor:
+        stored = self.take_stored(name, *shape)
+        return stored.dequantise() if isinstance(stored, Quantised) else stored
+
+    def take_stored(self, name: str, *shape: int) -> Tensor | Quantised:
+        """Like `take`, but a quantised matrix stays in its blocks."""
         if name not in self._unread:
             raise UnsupportedModelError(f"the weight {name} is missing")
         with safe_open(self._unread.pop(name), framework="pt") as tensors:
@@ -40,6 +52,8 @@ class Weights:
             raise UnsupportedModelError(
                 f"the weight {name} has shape {tuple(tensor.shape)}, but the config implies {shape}"
             )
+        if self.quantization and len(shape) == 2 and shape[1] % 32 == 0:
+            return quantise(tensor, self.quantization.upper())
         return tensor
 
     def take_embedding_and_head(self, arch: Architecture) -> tuple[Tensor, Tensor]:

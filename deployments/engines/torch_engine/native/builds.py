@@ -20,7 +20,9 @@ BUILDS = {  # the fastest first, with what each needs of the CPU
 }
 
 
-def choose_library(arch: Architecture, device: torch.device, dtype: str) -> Library | None:
+def choose_library(
+    arch: Architecture, device: torch.device, dtype: str, is_quantised: bool
+) -> Library | None:
     """Return the best build for a model, or None if it should run on torch."""
     if device.type != "cpu" or dtype not in ("auto", "float16", "bfloat16"):
         return None

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from deployments.engines.scheduling.step import Span
+from deployments.engines.torch_engine.batch import Batch
 from deployments.engines.torch_engine.kv import PagedKV
 from deployments.engines.torch_engine.model.architecture import Architecture
 from deployments.engines.torch_engine.model.linear import DTYPES
 from deployments.engines.torch_engine.model.rope import pair_up
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.native import structs
-from deployments.engines.torch_engine.native.batch import Batch
 from deployments.engines.torch_engine.native.library import Library
 from deployments.engines.torch_engine.native.matrix import Packer
 from deployments.engines.torch_engine.native.plan import Plan

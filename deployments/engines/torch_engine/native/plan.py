@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from deployments.engines.torch_engine.batch import Batch, Placed
 from deployments.engines.torch_engine.native import structs
-from deployments.engines.torch_engine.native.batch import Batch, Placed
 
 _PREFILL_TOKENS = 32  # in a job
 _DECODE_KEYS = 1024  # in a job

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from deployments.engines.scheduling.step import MAX_DRAFTS, Step
+from deployments.engines.torch_engine.batch import Batch
 from deployments.engines.torch_engine.native import plan
-from deployments.engines.torch_engine.native.batch import Batch
 from deployments.engines.torch_engine.native.trial import matches_torch
 from tests.deployments.engines.torch_engine.model.test_llama import (
     MODELS,

@@ -1,0 +1,33 @@
+"""A weight matrix in one of ggml's block formats.
+
+`gguf` is imported where it is used, so that 16-bit models run without it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Quantised:
+    format: str  # ggml's name for it, such as Q4_0
+    shape: tuple[int, int]  # outputs, inputs
+    blocks: NDArray[np.uint8]  # [outputs, the bytes of a row], as a GGUF file holds them
+
+    def dequantise(self) -> Tensor:
+        import gguf
+
+        return torch.from_numpy(
+            gguf.dequantize(self.blocks, gguf.GGMLQuantizationType[self.format])
+        )
+
+
+def quantise(weight: Tensor, format: str) -> Quantised:
+    """Round as llama.cpp does. The inputs must be a whole number of blocks."""
+    import gguf
+
+    blocks = gguf.quantize(weight.float().numpy(), gguf.GGMLQuantizationType[format])
+    return Quantised(format, (len(weight), weight.shape[1]), blocks)
