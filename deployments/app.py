@@ -11,7 +11,7 @@ from ray.serve import Application
 from deployments.api.chat.summary import chat_warnings
 from deployments.api.served_model import ServedModel
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
-from deployments.engines.loading import check_engine, choose_engine
+from deployments.engines.loading import check_engine, choose_engine, engine_advice
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import Replica
 from deployments.replica.kv_exchange import HANDOVER_SECONDS
@@ -40,8 +40,12 @@ def resolve(settings: Settings) -> Settings:
     replicas = settings.replicas or (max(1, gpus // settings.num_workers) if gpus else 2)
     replicas = min(replicas, settings.max_replicas or replicas)
     settings = settings.model_copy(update={"device": device, "replicas": replicas})
-    settings = settings.model_copy(update={"engine": choose_engine(settings)})
-    model_dir = fetch_model(settings, weights=False)
+    # The engine decides which files are fetched, and a GGUF file then decides the engine.
+    likely = settings.model_copy(update={"engine": choose_engine(settings)})
+    model_dir = fetch_model(likely, weights=False)
+    if advice := engine_advice(settings, model_dir):
+        print(f"warmslot: note: {advice}", file=sys.stderr)
+    settings = settings.model_copy(update={"engine": choose_engine(settings, model_dir)})
     try:
         check_engine(settings, model_dir)
         model = ServedModel.for_settings(settings, model_dir)

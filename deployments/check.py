@@ -11,7 +11,10 @@ from deployments.config import Settings, StartupError, parse_settings
 
 
 def check_command(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A hub name, a folder, a GGUF file or org/repo:TAG."),
+    ],
     chat_template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Use this in place of the model's.")
     ] = None,

@@ -43,6 +43,10 @@ class StartupError(Exception):
     """The server cannot start, for a reason that the message puts in the user's terms."""
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warmslot").expanduser().absolute()
+
+
 class Settings(BaseModel):
     """docs/settings.md says what each means."""
 
@@ -63,6 +67,7 @@ class Settings(BaseModel):
     threads: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["q8_0", "q4_0"] | None = None
     kv_cache_tokens: Count | None = None
     max_context: Annotated[int, Field(ge=2)] | None = None
     block_size: Count = 16
@@ -132,8 +137,7 @@ class Settings(BaseModel):
 
     @property
     def tier_limits(self) -> TierLimits:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warmslot")
-        folder = Path(self.disk_cache_dir or default).expanduser().absolute()
+        folder = Path(self.disk_cache_dir or cache_home()).expanduser().absolute()
         return TierLimits(self.ram_cache, self.disk_cache, folder)
 
     @property
@@ -164,7 +168,14 @@ class Settings(BaseModel):
         }
 
     @field_validator(
-        "engine", "routing", "device", "dtype", "prefix_hash", "batching", mode="before"
+        "engine",
+        "routing",
+        "device",
+        "dtype",
+        "quantization",
+        "prefix_hash",
+        "batching",
+        mode="before",
     )
     @classmethod
     def _ignore_case(cls, value: object) -> object:

@@ -20,7 +20,8 @@ from deployments.engines.torch_engine.model.weights import weight_files
 from deployments.ingress.auth import NO_KEY_WARNING, Keys, is_loopback
 from deployments.ingress.listener import bind_port
 from deployments.replica.kv_exchange import HANDOVER_SECONDS
-from deployments.startup.banner import banner
+from deployments.startup.banner import banner, describe_weights
+from deployments.startup.gguf_model.index import is_gguf
 from deployments.startup.model_files import fetch_model
 from deployments.startup.private_ray import private_ray
 from deployments.startup.watchdog import Watchdog
@@ -62,11 +63,12 @@ def _prepare(local: LocalSettings) -> Settings:
         raise StartupError(f"device=cuda needs {needed} GPUs, and there are {count_gpus()}")
     folder = fetch_model(settings, weights=True)
     try:
-        weight_files(folder)
+        files = weight_files(folder)
     except ValueError as error:
         raise StartupError(str(error)) from None
     # Paths are settled here, so that they mean the same in every process.
-    paths = {"model": str(folder), "disk_cache_dir": str(local.tier_limits.disk_dir)}
+    model = files[0] if is_gguf(folder) else folder  # The cache may be cleared meanwhile.
+    paths = {"model": str(model), "disk_cache_dir": str(local.tier_limits.disk_dir)}
     for key in ("record_trace", "request_log", "chat_template", "response_template"):
         if path := getattr(local, key):
             paths[key] = str(Path(path).expanduser().absolute())
@@ -79,6 +81,7 @@ def _serve(settings: Settings, host: str, port: int) -> None:
     # On a busy machine a proxy needs more than Serve's five seconds, and would be warned about.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     most_replicas = settings.max_replicas or settings.replicas or 1
+    weights = describe_weights(settings, fetch_model(settings, weights=False))
     began = time.monotonic()
     with private_ray(settings.threads and most_replicas * settings.threads) as watchdog:
         watchdog.limit_stop(settings.drain_timeout_s, _EXIT_SECONDS)
@@ -94,7 +97,7 @@ def _serve(settings: Settings, host: str, port: int) -> None:
             while not _is_healthy(host, port):
                 time.sleep(0.1)
             replicas, chat = _ask(ingress.describe) or [], _ask(ingress.describe_chat) or {}
-            print(banner(settings, replicas, chat, host, port), flush=True)
+            print(banner(settings, replicas, chat, host, port, weights), flush=True)
             _wait_and_drain(ingress, settings.drain_timeout_s)
         finally:
             with suppress(TimeoutError):  # Whatever is left, and the rest of Serve, ends with Ray.

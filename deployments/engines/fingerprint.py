@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from deployments.startup.gguf_model.index import is_gguf, read_index
 from deployments.startup.model_config import read_config
 
 
@@ -14,11 +15,13 @@ def identify(model_dir: Path, prefers_pickles: bool = False) -> list[object]:
 
     The weights are all the safetensors files, since an engine may prefer some that the index does
     not name. If there are none, or the engine is told to pass over them, any file may hold weights,
-    so all are covered.
+    so all are covered. A GGUF model's are its shards.
     """
     config = read_config(model_dir / "config.json")
     files = sorted(model_dir.glob("*.safetensors"))
-    if prefers_pickles or not files:
+    if is_gguf(model_dir):
+        files = read_index(model_dir).files
+    elif prefers_pickles or not files:
         files = sorted(path for path in model_dir.iterdir() if path.is_file())
     return [[_digest(path) for path in files], config]
 

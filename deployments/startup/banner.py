@@ -2,28 +2,43 @@
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from deployments.config import API_KEY, Settings
+from deployments.startup.gguf_model.index import is_gguf, read_index
 
 
 def banner(
-    settings: Settings, replicas: list[dict[str, Any]], chat: dict[str, str], host: str, port: int
+    settings: Settings,
+    replicas: list[dict[str, Any]],
+    chat: dict[str, str],
+    host: str,
+    port: int,
+    weights: str | None = None,
 ) -> str:
     """`replicas` are their descriptions, since only they know what `auto` and free memory gave."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
     key = f'-H "Authorization: Bearer ${API_KEY}" ' if API_KEY in settings.key_variables else ""
     facts = _facts(settings, replicas) if replicas else {}
+    formats = {"weights": weights} if weights else {}
     lines = [
         f"warmslot is ready at {url}/v1 with engine={settings.engine} "
         f"device={settings.device} replicas={settings.replicas}.",
-        *(f"  {name:<12}{value}" for name, value in (facts | chat).items()),
+        *(f"  {name:<12}{value}" for name, value in (formats | facts | chat).items()),
         "\nTry:\n",
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
         f"{key}-d {shlex.quote(json.dumps(body))}",
     ]
     return "\n".join(["", *lines, ""])
+
+
+def describe_weights(settings: Settings, model_dir: Path) -> str | None:
+    """Name their format, unless `dtype` says it all."""
+    if is_gguf(model_dir):
+        return f"{', '.join(read_index(model_dir).formats)}, from GGUF"
+    return settings.quantization and f"{settings.quantization.upper()}, quantised while loading"
 
 
 def _facts(settings: Settings, replicas: list[dict[str, Any]]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Finds the model: a folder, or a download from the hub."""
+"""Finds the model: a folder, a GGUF file, or a download from the hub."""
 
 import glob
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from deployments.config import Settings, StartupError
+from deployments.startup.gguf_model.sources import download_gguf, find_gguf
 from deployments.startup.model_config import UnsupportedModelError
 from deployments.startup.weight_files import INDEX, SINGLE, shard_names, weight_files
 
@@ -16,21 +17,38 @@ _USUAL_WEIGHTS = ["model*.safetensors"]
 
 
 def fetch_model(settings: Settings, *, weights: bool) -> Path:
-    """Return the model's folder. Without `weights`, only its config and tokenizer are fetched."""
+    """Return the model's folder. Without `weights`, only its config and tokenizer are fetched.
+
+    A GGUF file holds all three, so it is always fetched. It gets a folder in the user's cache.
+    """
+    try:
+        if file := find_gguf(settings.model, settings.revision):
+            return _gguf_folder(file)
+        return _fetch_folder(settings, weights)
+    except (UnsupportedModelError, OSError) as error:
+        raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
+
+
+def _gguf_folder(file: Path) -> Path:
+    from deployments.startup.gguf_model.folder import folder_for  # Only this needs `gguf`.
+
+    return folder_for(file)
+
+
+def _fetch_folder(settings: Settings, weights: bool) -> Path:
     folder = Path(settings.model).expanduser()
     if is_remote := not folder.is_dir():
         patterns = _TEXT_FILES + _CODE_FILES * settings.runs_model_code + _USUAL_WEIGHTS * weights
         folder = _download(settings.model, settings.revision, patterns)
     if not (folder / "config.json").is_file():
+        if is_remote and (file := download_gguf(settings.model, settings.revision)):
+            return _gguf_folder(file)
         raise StartupError(f"model {settings.model!r} has no config.json")
     if weights and (folder / INDEX).is_file():
-        try:
-            if is_remote:
-                _download_shards(settings.model, folder)
-            if not _may_load_another_format(settings, folder):
-                weight_files(folder)
-        except UnsupportedModelError as error:
-            raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
+        if is_remote:
+            _download_shards(settings.model, folder)
+        if not _may_load_another_format(settings, folder):
+            weight_files(folder)
     return folder.absolute()
 
 

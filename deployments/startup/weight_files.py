@@ -2,6 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
+from deployments.startup.gguf_model.index import is_gguf, read_index
 from deployments.startup.model_config import UnsupportedModelError, read_config
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -9,6 +10,8 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def weight_files(model_dir: Path) -> list[Path]:
     """As in transformers, a single file wins over an index, which may be left from before it."""
+    if is_gguf(model_dir):
+        return read_index(model_dir).files
     if (model_dir / SINGLE).is_file():
         return [model_dir / SINGLE]
     if not (model_dir / INDEX).is_file():

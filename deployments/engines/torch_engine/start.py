@@ -15,6 +15,7 @@ from deployments.engines.sizing import count_threads, cpu_kv_bytes
 from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.engine import TorchEngine
 from deployments.engines.torch_engine.model.architecture import read_architecture
+from deployments.engines.torch_engine.model.weights import check_quantization
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.sampling.grammar import Grammars
 from deployments.engines.torch_engine.sampling.processors import ProcessorFactory
@@ -34,6 +35,7 @@ def support(model_dir: Path) -> Support:
 def check(settings: Settings, model_dir: Path) -> None:
     if settings.engine_args:
         raise StartupError("engine_args are vLLM's, and the engine is torch: set engine=vllm")
+    check_quantization(model_dir, settings.quantization)
     _import_processors(settings)
     limit = read_architecture(model_dir).max_context
     if (settings.max_context or 0) > limit:
@@ -43,7 +45,7 @@ def check(settings: Settings, model_dir: Path) -> None:
 def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     threads = count_threads(settings)
     torch.set_num_threads(threads)
-    runner = ModelRunner(model_dir, settings.device, settings.dtype)
+    runner = ModelRunner(model_dir, settings.device, settings.dtype, settings.quantization)
     tokens = settings.kv_cache_tokens or _kv_bytes(settings, runner) // runner.kv_bytes_per_token
     if tokens < (settings.max_context or settings.block_size):
         raise StartupError(f"free memory holds KV for only {tokens} tokens: lower max_context")
@@ -61,6 +63,8 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
         kv_dtype=runner.kv_dtype,
         block_size=settings.block_size,
         chunk_size=settings.chunk_size,
+        # Only if it is set, so that chunks from before there was such a setting are still found.
+        **({"quantization": settings.quantization} if settings.quantization else {}),
     )
     spec = ChunkSpec(digest, settings.chunk_size, runner.kv_bytes_per_token)
     grammars = Grammars(model_dir, runner.architecture.vocab_size)

@@ -15,12 +15,15 @@ from deployments.engines.sizing import count_threads
 from deployments.engines.vllm_engine.arguments import ONLY_SIZES, OURS, find_unstorable
 from deployments.engines.vllm_engine.connector.geometry import shard_bytes_per_token
 from deployments.engines.vllm_engine.messages import Shape
+from deployments.startup.gguf_model.index import is_gguf
 from deployments.startup.model_config import read_text_config
 
 # transformers' names for the layers that keep a window or a state, and that keep nothing.
 _NOT_FULL = {"sliding_attention", "hybrid_sliding", "linear_attention", "mamba", "conv"}
 _NO_KV = {"mlp", "moe"}
 _RECURRENT = ("mamba", "mamba2", "falcon_mamba")  # Their configs list no layers.
+
+HOW_TO_INSTALL = "in the checkout, run pip install '.[vllm]'"
 
 
 def is_installed() -> bool:
@@ -32,6 +35,8 @@ def _runs_on_cpu() -> bool:
 
 
 def support(model_dir: Path) -> Support:
+    if is_gguf(model_dir):
+        return Support(runs=False, note="GGUF files run on engine=torch")
     config, runs, notes = read_text_config(model_dir), None, []
     if is_installed():
         import transformers
@@ -79,8 +84,17 @@ def _foresee_problem(config: dict[str, Any]) -> str | None:
 
 
 def check(settings: Settings, model_dir: Path) -> None:
+    if is_gguf(model_dir):
+        raise StartupError(
+            "engine=vllm does not serve GGUF files: use engine=torch, or the model's safetensors"
+        )
+    if settings.quantization:
+        raise StartupError(
+            f"quantization={settings.quantization} needs engine=torch. For vLLM, choose a model "
+            'that is quantised already, or set engine_args={"quantization": "fp8"}'
+        )
     if not is_installed():
-        raise StartupError("engine=vllm needs vLLM: in the checkout, run pip install '.[vllm]'")
+        raise StartupError(f"engine=vllm needs vLLM: {HOW_TO_INSTALL}")
     for name in settings.engine_args.keys() & OURS.keys():
         raise StartupError(f"engine_args cannot set {name}: {OURS[name]}")
     if settings.device != "cuda" and not _runs_on_cpu():

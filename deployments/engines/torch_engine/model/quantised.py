@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+_ROWS_AT_ONCE = 1024  # A whole embedding in float32 can take gigabytes.
+
 
 @dataclass(frozen=True, slots=True)
 class Quantised:
@@ -29,5 +31,7 @@ def quantise(weight: Tensor, format: str) -> Quantised:
     """Round as llama.cpp does. The inputs must be a whole number of blocks."""
     import gguf
 
-    blocks = gguf.quantize(weight.float().numpy(), gguf.GGMLQuantizationType[format])
+    kind = gguf.GGMLQuantizationType[format]
+    parts = weight.split(_ROWS_AT_ONCE)
+    blocks = np.concatenate([gguf.quantize(part.float().numpy(), kind) for part in parts])
     return Quantised(format, (len(weight), weight.shape[1]), blocks)

@@ -35,6 +35,8 @@ def read_rope(config: Any, head_size: int) -> Rope:
         frequencies, magnitude = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
     else:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
+    if divisors := getattr(config, "rope_divisors", None):  # A GGUF file's form of llama3.
+        frequencies = frequencies / torch.tensor(divisors)
     return Rope(tuple(frequencies.tolist()), float(magnitude))
 
 
