@@ -1,4 +1,4 @@
-"""A step's spans as flat arrays. The C code trusts every index, so all are checked here."""
+"""A step's spans as flat arrays. The kernels trust every index, so all are checked here."""
 
 from array import array
 from collections.abc import Sequence
@@ -17,19 +17,33 @@ class Placed:
     count: int  # of its tokens and drafts
     table: int  # the offset of its block table
 
+    @property
+    def end(self) -> int:
+        """The length of its context, with its own tokens and drafts."""
+        return self.span.start + len(self.span.tokens) + len(self.span.drafts)
+
 
 class Batch:
     def __init__(self, spans: Sequence[Span], kv: PagedKV, vocab_size: int) -> None:
         self.spans: list[Placed] = []
         self.tokens: list[int] = []
         self.positions: list[int] = []
-        self.blocks = array("i")
-        self.rows = array("i")
+        self.blocks = array("i")  # the block tables, one after another
+        self.rows = array("i")  # where each token's KV goes
         self.kept = array("i")  # the tokens that need logits
         for span in spans:
             self._add(span, kv)
         if self.tokens and not 0 <= min(self.tokens) <= max(self.tokens) < vocab_size:
             raise IndexError(f"a token id is outside a vocabulary of {vocab_size}")
+
+    def outputs(self) -> list[Placed]:
+        """Place the spans in a batch of only the `kept` tokens, which are the last of each."""
+        outputs, offset = [], 0
+        for placed in self.spans:
+            if count := placed.span.num_outputs:
+                outputs.append(Placed(placed.span, offset, count, placed.table))
+                offset += count
+        return outputs
 
     def _add(self, span: Span, kv: PagedKV) -> None:
         size, count = kv.block_size, len(span.tokens) + len(span.drafts)
@@ -42,12 +56,14 @@ class Batch:
         if not 0 <= min(table) <= max(table) < kv.num_blocks:
             raise IndexError(f"a block is outside a cache of {kv.num_blocks} blocks")
 
-        self.spans.append(Placed(span, len(self.tokens), count, len(self.blocks)))
-        self.blocks.extend(table)
-        self.rows.extend(table[i // size] * size + i % size for i in range(span.start, end))
-        self.positions += _tree_positions(span) if span.drafts else range(span.start, end)
-        self.tokens += [*span.tokens, *span.drafts]
-        self.kept.extend(range(len(self.tokens) - span.num_outputs, len(self.tokens)))
+        offset, indices = len(self.tokens), range(span.start, end)
+        self.spans.append(Placed(span, offset, count, len(self.blocks)))
+        self.blocks.fromlist(table)
+        self.rows.fromlist([table[i // size] * size + i % size for i in indices])
+        self.positions += _tree_positions(span) if span.drafts else indices
+        self.tokens += span.tokens
+        self.tokens += span.drafts
+        self.kept.extend(range(offset + count - span.num_outputs, offset + count))
 
 
 def _tree_positions(span: Span) -> list[int]:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from deployments.engines.torch_engine.device import upload_indices
+
 
 class PagedKV:
     """Keys and values for all layers. A token's row is `block * block_size + offset`.
@@ -59,7 +61,8 @@ class PagedKV:
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy rows in all layers. All are read before any is written."""
         rows = self._blocks.flatten(1, 2)
-        rows[:, list(targets)] = rows[:, list(sources)]
+        moved = rows.index_select(1, upload_indices(sources, self.device))
+        rows.index_copy_(1, upload_indices(targets, self.device), moved)
 
     def heads(self, layer: int) -> Tensor:
         """View a layer, uncopied, as [rows * 2 * kv heads, head size]."""

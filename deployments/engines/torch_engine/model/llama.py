@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deployments.engines.scheduling.speculation.trees import depths
 from deployments.engines.scheduling.step import Span
+from deployments.engines.torch_engine.attention.trial import choose_attention
+from deployments.engines.torch_engine.batch import Batch
+from deployments.engines.torch_engine.device import upload, upload_indices
 from deployments.engines.torch_engine.kv import PagedKV
 from deployments.engines.torch_engine.model.architecture import Architecture
-from deployments.engines.torch_engine.model.attention import Attention, Queries
 from deployments.engines.torch_engine.model.linear import Kernel, Linear
 from deployments.engines.torch_engine.model.rope import pair_up, rotate_
 from deployments.engines.torch_engine.model.weights import Weights
@@ -31,43 +32,32 @@ class Model:
         self._norm = Norm(weights.take("model.norm.weight", arch.hidden_size), arch, kernel)
         self._layers = [Layer(index, arch, weights, kernel) for index in range(arch.num_layers)]
         weights.refuse_leftovers()
+        self._attention = choose_attention(arch, kernel.activations, kernel.device)
 
     def forward(self, spans: Sequence[Span], kv: PagedKV) -> Tensor:
         """Write the spans' KV, and return the hidden state of each span's outputs."""
         arch, device = self._arch, self._kernel.device
-        tokens: list[int] = []
-        positions: list[int] = []
-        queries: list[Queries] = []
-        for span in spans:
-            count, end = len(span.tokens) + len(span.drafts), span.start + len(span.tokens)
-            context = kv.rows(span.blocks, 0, span.start + count)
-            queries.append(Queries(len(tokens), count, context, span.parents))
-            tokens += [*span.tokens, *span.drafts]
-            positions += range(span.start, end)
-            positions += [span.start + depth for depth in depths(span.parents)[1:]]
-        rows = torch.cat([q.context[-q.count :] for q in queries]).to(device)
-        freqs_cis = arch.rope.freqs_cis(torch.tensor(positions, device=device))
-        group_size = arch.num_heads // arch.num_kv_heads
-        attention = {w: Attention(kv, queries, w, group_size) for w in set(arch.windows[:-1])}
-
-        hidden = self._embedding[torch.tensor(tokens, device=device)].float()
-        *body, last = self._layers
-        for layer in body:
-            heads = layer.project(hidden, freqs_cis, kv, rows)
-            layer.update(hidden, attention[layer.window](layer.index, heads))
+        batch = Batch(spans, kv, arch.vocab_size)
+        rows = upload_indices(batch.rows, device)
+        freqs_cis = upload(arch.rope.freqs_cis(torch.tensor(batch.positions)), device)
+        hidden = self._embedding.index_select(0, upload_indices(batch.tokens, device)).float()
+        keeps_all = len(batch.kept) == len(batch.tokens)
+        whole_layers = self._layers if keeps_all else self._layers[:-1]
+        windows = {layer.window for layer in whole_layers}
+        plans = {window: self._attention.plan(batch, batch.spans, kv, window) for window in windows}
+        for layer in whole_layers:
+            queries = layer.project(hidden, freqs_cis, kv, rows)
+            layer.update(hidden, plans[layer.window].run(layer.index, queries))
+        if keeps_all:
+            return hidden
 
         # Once the last layer's KV is written, only the tokens that need logits still matter.
-        heads = last.project(hidden, freqs_cis, kv, rows)
-        keep: list[int] = []
-        ends = []
-        for q, span in zip(queries, spans, strict=True):
-            if span.num_outputs:
-                ends.append(Queries(len(keep), span.num_outputs, q.context, q.parents))
-                keep += range(q.offset + q.count - span.num_outputs, q.offset + q.count)
-        hidden = hidden[keep]
-        if keep:
-            attended = Attention(kv, ends, last.window, group_size)(last.index, heads[keep])
-            last.update(hidden, attended)
+        last, kept = self._layers[-1], upload_indices(batch.kept, device)
+        queries = last.project(hidden, freqs_cis, kv, rows)
+        hidden = hidden.index_select(0, kept)
+        if batch.kept:
+            plan = self._attention.plan(batch, batch.outputs(), kv, last.window)
+            last.update(hidden, plan.run(last.index, queries.index_select(0, kept)))
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

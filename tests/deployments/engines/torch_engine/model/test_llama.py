@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deployments.engines.scheduling.step import Step
-from deployments.engines.torch_engine.model import attention
+from deployments.engines.torch_engine.attention import plain
 from deployments.engines.torch_engine.runner import ModelRunner
 from tests.deployments.engines.torch_engine.spans import make_span, ragged_logits, random_prompts
 from tests.resources import DEVICES
@@ -70,8 +70,8 @@ def test_ragged_chunked_batches_give_the_logits_of_transformers(tmp_path, name, 
     assert_matches_transformers(tmp_path, ModelRunner(tmp_path, device, "float32"))
 
 
-def test_the_gathering_attention_that_cuda_uses_is_exact_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "_has_sparse_kernels", lambda kv: False)
+def test_the_gathering_attention_that_a_gpu_falls_back_on_is_exact_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(plain, "_has_sparse_kernels", lambda kv: False)
     build_tiny_model(tmp_path, "qwen2", **QWEN_WINDOW)
     assert_matches_transformers(tmp_path, ModelRunner(tmp_path, "cpu", "float32"))
 

@@ -1,27 +1,29 @@
-"""Attention over the paged KV, in plain torch.
+"""Attention over the paged KV, in plain torch: for CPUs, and for GPUs on which Triton fails.
 
-A step's spans are planned once, and every layer then follows the plan. Masked keys still enter
-torch's sums, where a NaN would survive its zero weight. A request therefore only ever gathers rows
-that it wrote itself, even as padding.
+Masked keys still enter torch's sums, where a NaN would survive its zero weight. A request therefore
+only ever gathers rows that it wrote itself, even as padding.
 """
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from deployments.engines.scheduling.speculation.trees import depths
+from deployments.engines.torch_engine.batch import Batch, Placed
+from deployments.engines.torch_engine.device import upload, upload_indices
 from deployments.engines.torch_engine.kv import PagedKV
+from deployments.engines.torch_engine.model.architecture import Architecture
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
 # A CPU wants each gather to stay in its cache; a GPU wants few launches.
-_BATCH_KEYS = {"cpu": 2048, "cuda": 262_144}
+_CPU_BATCH_KEYS, _GPU_BATCH_KEYS = 2048, 262_144
+_CPU_TILE_QUERIES, _GPU_TILE_QUERIES = 64, 512
 _SPARSE_BATCH_KEYS = 8192  # bounds the indices, of which each head has its own
-_TILE_QUERIES = {"cpu": 64, "cuda": 512}
 
 # On recent GPUs torch prefers cuDNN's attention, which plans anew for each length of context.
 torch.backends.cuda.enable_cudnn_sdp(False)
@@ -33,29 +35,42 @@ class Queries:
 
     offset: int  # of the first one in the flattened batch
     count: int
-    context: Tensor  # the KV row of each position
-    parents: Sequence[int] = ()  # if the tokens are a tree, as in `Span`
+    context: Tensor  # the KV row of each position that any of them sees
+    parents: Sequence[int]  # if the tokens are a tree, as in `Span`
 
 
-class Attention:
-    """The attention of one step, for all layers that have the same window."""
+class PlainAttention:
+    def __init__(self, arch: Architecture) -> None:
+        self._group_size = arch.num_heads // arch.num_kv_heads
 
+    def plan(
+        self, batch: Batch, spans: Sequence[Placed], kv: PagedKV, window: int | None
+    ) -> "PlainPlan":
+        queries = []
+        for placed in spans:
+            first = 0 if window is None else max(0, placed.end - placed.count + 1 - window)
+            context = kv.rows(placed.span.blocks, first, placed.end)
+            queries.append(Queries(placed.offset, placed.count, context, placed.span.parents))
+        return PlainPlan(kv, queries, window, self._group_size)
+
+
+class PlainPlan:
     def __init__(
         self, kv: PagedKV, queries: Sequence[Queries], window: int | None, group_size: int
     ) -> None:
-        singles = [_trim(q, window) for q in queries if q.count == 1]
+        singles = [q for q in queries if q.count == 1]
         in_place = _has_sparse_kernels(kv)
-        max_keys = _SPARSE_BATCH_KEYS if in_place else _BATCH_KEYS[kv.device.type]
+        gathered_keys = _CPU_BATCH_KEYS if kv.device.type == "cpu" else _GPU_BATCH_KEYS
+        max_keys = _SPARSE_BATCH_KEYS if in_place else gathered_keys
         self._parts: list[_Singles | _SparseSingles | _Run] = [
             *(
                 _SparseSingles(kv, batch, group_size) if in_place else _Singles(kv, batch)
                 for batch in _similar_lengths(singles, max_keys)
             ),
-            *(_Run(kv, _trim(q, window), window, group_size) for q in queries if q.count > 1),
+            *(_Run(kv, q, window, group_size) for q in queries if q.count > 1),
         ]
 
-    def __call__(self, layer: int, queries: Tensor) -> Tensor:
-        """Attend with [tokens, kv heads, group, head size], once the layer's KV is written."""
+    def run(self, layer: int, queries: Tensor) -> Tensor:
         output = queries.new_empty(queries.shape)
         for part in self._parts:
             part.attend(layer, queries, output)
@@ -68,11 +83,11 @@ class _Singles:
     def __init__(self, kv: PagedKV, batch: list[Queries]) -> None:
         self._kv = kv
         rows, padding = _pad(batch)
-        self._rows = rows.flatten().to(kv.device)
-        self._offsets = torch.tensor([q.offset for q in batch], device=kv.device)
+        self._rows = upload(rows.flatten(), kv.device)
+        self._offsets = upload_indices([q.offset for q in batch], kv.device)
         self._mask = None
         if padding.any():
-            self._mask = _additive(padding[:, None, None].to(kv.device), kv.dtype)
+            self._mask = _additive(upload(padding[:, None, None], kv.device), kv.dtype)
 
     def attend(self, layer: int, queries: Tensor, output: Tensor) -> None:
         queries = queries.index_select(0, self._offsets)
@@ -121,17 +136,17 @@ class _Run:
 
     def __init__(self, kv: PagedKV, run: Queries, window: int | None, group_size: int) -> None:
         self._kv = kv
-        self._rows = run.context.to(kv.device)
+        self._rows = upload(run.context, kv.device)
         length = len(run.context)
-        size = min(run.count, _TILE_QUERIES[kv.device.type])
+        size = min(run.count, _CPU_TILE_QUERIES if kv.device.type == "cpu" else _GPU_TILE_QUERIES)
         # The mask of a full tile at the context's end. Any other tile's is a corner of it.
         positions = torch.arange(length, device=kv.device)
         if run.parents:  # A tree is smaller than a tile.
-            positions[-size:] = length - size + torch.tensor(depths(run.parents), device=kv.device)
+            positions[-size:] = length - size + upload_indices(depths(run.parents), kv.device)
         distance = positions[-size:, None] - positions
         hidden = (distance < 0) | (distance >= (window or length))
         if run.parents:
-            hidden[:, -size:] |= _strangers(run.parents).to(kv.device)
+            hidden[:, -size:] |= upload(_strangers(run.parents), kv.device)
         mask = _additive(hidden, kv.dtype).repeat_interleave(group_size, dim=0)
 
         self._tiles: list[tuple[slice, slice, Tensor]] = []
@@ -141,7 +156,8 @@ class _Run:
             seen = min(end, (window or end) + count - 1)
             tokens = slice(run.offset + first, run.offset + first + count)
             corner = mask[-count * group_size :, -seen:]
-            if corner.is_cuda and corner.data_ptr() % 16:  # CUDA's kernels read 16 bytes at a time.
+            # CUDA's kernels read 16 bytes at a time. torch mends a mask's strides, not its start.
+            if not corner.is_cpu and corner.storage_offset() * corner.itemsize % 16:
                 corner = corner.clone()
             self._tiles.append((tokens, slice(end - seen, end), corner))
 
@@ -165,13 +181,6 @@ def _strangers(parents: Sequence[int]) -> Tensor:
 
 def _has_sparse_kernels(kv: PagedKV) -> bool:
     return kv.device.type == "cpu" and kv.dtype == torch.float32
-
-
-def _trim(queries: Queries, window: int | None) -> Queries:
-    """Drop the context that even the first query cannot see."""
-    if window is None:
-        return queries
-    return replace(queries, context=queries.context[1 - window - queries.count :])
 
 
 def _similar_lengths(singles: list[Queries], max_keys: int) -> Iterator[list[Queries]]:

@@ -1,0 +1,94 @@
+"""Tries the Triton kernel against plain torch, before it is trusted with a model."""
+
+import logging
+import random
+
+import torch
+from torch import Tensor
+
+from deployments.engines.scheduling.step import Span
+from deployments.engines.torch_engine.attention.interface import Backend
+from deployments.engines.torch_engine.attention.plain import PlainAttention
+from deployments.engines.torch_engine.batch import Batch
+from deployments.engines.torch_engine.kv import PagedKV
+from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.protocol import Request
+
+logger = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_NUM_BLOCKS, _BLOCK_SIZE = 48, 16
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def choose_attention(arch: Architecture, dtype: torch.dtype, device: torch.device) -> Backend:
+    """Return the Triton kernel if it works here. The trial also compiles it for this model."""
+    if device.type != "cuda":
+        return PlainAttention(arch)
+    try:
+        from deployments.engines.torch_engine.attention.paged import PagedAttention
+
+        num_multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        paged = PagedAttention(arch, dtype, num_multiprocessors)
+        if matches_torch(paged, arch, dtype, device):
+            return paged
+        reason = "it gave wrong results in its trial"
+    except Exception as error:  # Triton may be missing, or lack a C compiler, or refuse this GPU.
+        reason = f"{type(error).__name__}: {error}"
+    logger.warning(
+        "Attention runs on plain torch, which is slower than Triton's kernel: %s", reason
+    )
+    return PlainAttention(arch)
+
+
+@torch.inference_mode()
+def matches_torch(
+    backend: Backend, arch: Architecture, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Compare one step, with the model's heads and dtype, to float32 on the CPU."""
+    spans, generator = _spans(), torch.Generator().manual_seed(0)
+    exact_kv, kv = _empty_kv(arch, torch.float32, _CPU), _empty_kv(arch, dtype, device)
+    batch = Batch(spans, kv, vocab_size=1)
+    rows = torch.cat([kv.rows(placed.span.blocks, 0, placed.end) for placed in batch.spans])
+    shape = len(rows), 2 * arch.num_kv_heads, arch.head_size
+    keys_and_values = torch.randn(shape, generator=generator).to(dtype)
+    exact_kv.write(0, rows, keys_and_values.float())
+    kv.write(0, rows.to(device), keys_and_values.to(device))
+    shape = len(batch.tokens), arch.num_heads, arch.head_size
+    # Long queries give a few keys most of the weight, so that a wrong key shows.
+    queries = 2 * torch.randn(shape, generator=generator).to(dtype)
+    queries = queries.unflatten(1, (arch.num_kv_heads, -1))
+
+    for window in (None, 21):
+        plain = PlainAttention(arch).plan(batch, batch.spans, exact_kv, window)
+        expected = plain.run(0, queries.float())
+        output: Tensor = backend.plan(batch, batch.spans, kv, window).run(0, queries.to(device))
+        if not (output.cpu() - expected).abs().max() <= _TOLERANCES[dtype] * expected.abs().max():
+            return False
+    return True
+
+
+def _spans() -> list[Span]:
+    """Return a prompt's second chunk, a decode long enough to be split, and a tree."""
+    request, free = Request("trial", [], [], 1), list(range(_NUM_BLOCKS))
+    random.Random(0).shuffle(free)
+    return [
+        Span(request, [0] * 70, 13, free[:6], True),
+        Span(request, [0], 530, free[6:40], True),
+        Span(request, [0], 62, free[40:], True, drafts=[0] * 5, parents=[0, 0, 1, 2, 3]),
+    ]
+
+
+def _empty_kv(arch: Architecture, dtype: torch.dtype, device: torch.device) -> PagedKV:
+    """Return one layer, full of NaN so that reading an unwritten row shows."""
+    kv = PagedKV(
+        num_layers=1,
+        num_kv_heads=arch.num_kv_heads,
+        head_size=arch.head_size,
+        num_blocks=_NUM_BLOCKS,
+        block_size=_BLOCK_SIZE,
+        dtype=dtype,
+        device=device,
+    )
+    kv.heads(0).fill_(torch.nan)
+    return kv
