@@ -8,8 +8,8 @@ from statistics import median
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from deployments.engines.scheduling.step import Result
-from deployments.engines.torch_engine.sampling.sampler import emit, find_peaks
+from deployments.engines.scheduling.step import Result, Span
+from deployments.engines.torch_engine.sampling.sampler import Walk, sample
 from deployments.protocol import Request, Sampling
 
 VOCABULARY, NUM_ROWS = 151_936, 100  # Qwen3's
@@ -22,8 +22,8 @@ SETTINGS = {
 
 
 def ours(sampling: Sampling, row: torch.Tensor, position: int) -> None:
-    [peak] = find_peaks(row[None])
-    emit(row, peak, Request("", [], [], 1, sampling), (), position, Result())
+    span = Span(Request("", [], [], 1, sampling), [0], position, [], samples=True)
+    sample(row[None], [Walk(span, 0, (), Result())])
 
 
 def theirs(sampling: Sampling, row: torch.Tensor, position: int) -> None:
@@ -37,11 +37,11 @@ def theirs(sampling: Sampling, row: torch.Tensor, position: int) -> None:
     torch.multinomial(scores.softmax(dim=1), 1).item()
 
 
-def milliseconds(sample: Callable[[torch.Tensor, int], None], logits: torch.Tensor) -> float:
+def milliseconds(draw: Callable[[torch.Tensor, int], None], logits: torch.Tensor) -> float:
     seconds = []
     for position, row in enumerate(logits):
         began = time.thread_time()
-        sample(row, position)
+        draw(row, position)
         seconds.append(time.thread_time() - began)
     return 1000 * median(seconds)
 

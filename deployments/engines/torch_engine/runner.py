@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from deployments.engines.scheduling.step import Result, Span, Step
+from deployments.engines.torch_engine.device import upload_indices
 from deployments.engines.torch_engine.kv import PagedKV
 from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.model.linear import choose_kernel
@@ -13,8 +14,9 @@ from deployments.engines.torch_engine.model.llama import Model
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.native.builds import choose_library
 from deployments.engines.torch_engine.native.llama import NativeModel
+from deployments.engines.torch_engine.sampling.logprobs import score
 from deployments.engines.torch_engine.sampling.processors import LogitsProcessor
-from deployments.engines.torch_engine.sampling.sampler import Peak, find_peaks, score, walk
+from deployments.engines.torch_engine.sampling.sampler import Walk, sample
 from deployments.protocol import Logprob
 
 _SCORED_AT_ONCE = 128  # A row of logits is as long as the vocabulary.
@@ -81,29 +83,24 @@ class ModelRunner:
         if not step.spans:
             return []
         hidden = self._model.forward(step.spans, self.kv)
-        rows: list[int] = []
-        results, sampled, end = [], [], 0
+        rows: list[int] = []  # of `hidden`, to sample from
+        results, walks, end = [], [], 0
         for span in step.spans:
             start, end = end, end + span.num_outputs
-            results.append(Result(prompt_logprobs=self._score_prompt(span, hidden, start)))
+            results.append(result := Result())
+            if span.targets:
+                result.prompt_logprobs = self._score_prompt(span, hidden, start)
             if span.samples:
-                sampled.append((len(rows), span, results[-1]))
+                processors = self.processors.get(span.request.id, ())
+                walks.append(Walk(span, len(rows), processors, result))
                 rows += range(end - 1 - len(span.drafts), end)
-        logits = self._model.logits(hidden[rows])
-        peaks = find_peaks(logits)
-        for row, span, result in sampled:
-            self._sample(logits[row:], peaks[row:], span, result)
-        if self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
+        if walks:
+            if len(rows) < end:
+                hidden = hidden.index_select(0, upload_indices(rows, self.device))
+            sample(self._model.logits(hidden), walks)  # It waits for the device.
+        elif self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
             torch.cuda.current_stream(self.device).synchronize()
         return results
-
-    def _sample(self, logits: Tensor, peaks: list[Peak], span: Span, result: Result) -> None:
-        """Whatever goes wrong here, an operator's processor included, fails this request alone."""
-        processors = self.processors.get(span.request.id, ())
-        try:
-            walk(logits, peaks, span, processors, result)
-        except Exception as error:
-            result.error = f"sampling failed: {error}"
 
     def _score_prompt(self, span: Span, hidden: Tensor, first_row: int) -> list[Logprob]:
         scores = []

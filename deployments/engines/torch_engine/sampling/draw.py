@@ -11,25 +11,34 @@ from numpy.typing import NDArray
 
 from deployments.protocol import Sampling
 
-_GROUP = 128  # tokens
-_HOTTEST = 1e30  # Keeps the divisor finite in float32.
+GROUP = 128  # tokens
+HOTTEST = 1e30  # Keeps the divisor finite in float32.
+_COLDEST = 1e-6  # Below this, float32 logits cannot tell a temperature from zero.
 
 Floats = NDArray[np.float32]
 
 
-def draw(logits: Floats, highest: float, sampling: Sampling, position: int) -> int:
-    """The noise depends on the seed and the `position` alone. `highest` is the largest logit."""
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _COLDEST
+
+
+def check(sampling: Sampling) -> None:
     if math.isnan(sampling.temperature) or math.isnan(sampling.top_p):
         raise ValueError("temperature and top_p must be numbers")
-    if num_missing := -len(logits) % _GROUP:
+
+
+def draw(logits: Floats, highest: float, sampling: Sampling, position: int) -> int:
+    """The noise depends on the seed and the `position` alone. `highest` is the largest logit."""
+    check(sampling)
+    if num_missing := -len(logits) % GROUP:
         logits = np.concatenate([logits, np.full(num_missing, -np.inf, np.float32)])
     # [groups, tokens]. Neighbours go to different groups, which numpy reduces quickest.
-    table = logits.reshape(_GROUP, -1).T
+    table = logits.reshape(GROUP, -1).T
     num_groups, groups = len(table), np.arange(len(table))
     if 0 < sampling.top_k < len(logits):
         groups, table = _keep_top(table, sampling.top_k)
     weights = table - np.float32(highest)
-    weights /= np.float32(min(sampling.temperature, _HOTTEST))
+    weights /= np.float32(min(sampling.temperature, HOTTEST))
     np.exp(weights, out=weights)  # The likeliest has 1.
     if sampling.min_p:
         weights *= weights >= sampling.min_p
@@ -38,7 +47,7 @@ def draw(logits: Floats, highest: float, sampling: Sampling, position: int) -> i
     nucleus = sampling.top_p * float(sums.sum())
     while True:
         row = int((sums / noise.standard_exponential(num_groups)[groups]).argmax())
-        column = int((weights[row] / noise.standard_exponential(_GROUP)).argmax())
+        column = int((weights[row] / noise.standard_exponential(GROUP)).argmax())
         if sampling.top_p < 1:
             # If likelier tokens fill the nucleus, this one is outside it. Draw again among those.
             weights *= weights > weights[row, column]

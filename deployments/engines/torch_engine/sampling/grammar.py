@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from llguidance.hf import from_tokenizer
 from torch import Tensor
 
+from deployments.engines.torch_engine.device import upload
 from deployments.protocol import InvalidRequestError, Request
 from deployments.startup.tokenizer import load_tokenizer
 
@@ -26,7 +27,7 @@ class GrammarMask:
         banned = np.unpackbits(~bits, count=len(logits), bitorder="little").view(bool)
         if self._matcher.is_accepting():
             banned[list(self._stop_tokens)] = False
-        return logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
+        return logits.masked_fill_(upload(torch.from_numpy(banned), logits.device), -torch.inf)
 
     def advance(self, token: int) -> None:
         if token not in self._stop_tokens:

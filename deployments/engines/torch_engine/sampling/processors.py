@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from deployments.engines.torch_engine.device import upload, upload_indices
 from deployments.protocol import Request
 
 
@@ -44,7 +45,8 @@ class LogitBias:
         self._values = torch.tensor(list(bias.values()), dtype=torch.float32)
 
     def apply(self, logits: Tensor) -> Tensor:
-        return logits.index_add_(0, self._tokens.to(logits.device), self._values.to(logits.device))
+        tokens, values = upload(self._tokens, logits.device), upload(self._values, logits.device)
+        return logits.index_add_(0, tokens, values)
 
     def advance(self, token: int) -> None:
         pass
@@ -57,7 +59,7 @@ class MinTokens:
 
     def apply(self, logits: Tensor) -> Tensor:
         if self._num_missing > 0:
-            logits[self._stop_tokens] = -torch.inf
+            logits.index_fill_(0, upload_indices(self._stop_tokens, logits.device), -torch.inf)
         return logits
 
     def advance(self, token: int) -> None:
@@ -73,9 +75,9 @@ class RepetitionPenalty:
         self._tokens = torch.tensor(list(self._seen))
 
     def apply(self, logits: Tensor) -> Tensor:
-        self._tokens = self._tokens.to(logits.device)
-        seen = logits[self._tokens]
-        logits[self._tokens] = torch.where(seen > 0, seen / self._penalty, seen * self._penalty)
+        tokens = upload(self._tokens, logits.device)
+        seen = logits[tokens]
+        logits[tokens] = torch.where(seen > 0, seen / self._penalty, seen * self._penalty)
         return logits
 
     def advance(self, token: int) -> None:
@@ -92,8 +94,9 @@ class OutputPenalties:
         self._counts: Counter[int] = Counter()
 
     def apply(self, logits: Tensor) -> Tensor:
-        counts = logits.new_tensor(list(self._counts.values()))
-        logits[list(self._counts)] -= self._presence + self._frequency * counts
+        tokens = upload_indices(list(self._counts), logits.device)
+        counts = upload_indices(list(self._counts.values()), logits.device)
+        logits[tokens] -= self._presence + self._frequency * counts
         return logits
 
     def advance(self, token: int) -> None:

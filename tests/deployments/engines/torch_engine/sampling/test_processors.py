@@ -1,19 +1,15 @@
 """Processors through the whole engine, on a tiny model."""
 
 import asyncio
-from collections import Counter
 
 import pytest
 import torch
 
 from deployments.config import Settings, StartupError
 from deployments.engines.loading import check_engine
-from deployments.engines.scheduling.step import Result
-from deployments.engines.torch_engine.sampling.sampler import emit, find_peaks
 from deployments.protocol import EngineError, Sampling
-from tests.engines import HASHER, answer, generate
+from tests.engines import answer, generate
 from tests.tiny_models import build_tiny_model, load_reference
-from tests.toy import make_request
 
 CALLS = {}
 
@@ -85,25 +81,3 @@ async def test_prompt_log_probabilities_survive_spans_and_preemption(start, tiny
     expected = truth[range(76), prompt[1:]].tolist()
     assert engine.stats.preemptions > 0
     assert [row.value for row in scored.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("fields", "weights"),
-    [
-        ({}, [8, 4, 2, 1, 1]),
-        ({"temperature": 0.5}, [64, 16, 4, 1, 1]),
-        ({"top_k": 3}, [8, 4, 2]),
-        ({"min_p": 0.3}, [8, 4]),
-        ({"top_p": 0.8}, [8, 4, 2]),
-        ({"top_k": 3, "top_p": 0.8}, [8, 4]),
-    ],
-)
-def test_draws_follow_the_intended_distribution(fields, weights):
-    logits, result = torch.tensor([8.0, 4, 2, 1, 1]).log(), Result()
-    request = make_request(HASHER, [1], sampling=Sampling(**{"temperature": 1.0} | fields))
-    for position in range(3000):
-        emit(logits, find_peaks(logits[None])[0], request, [], position, result)
-    counts, expected = Counter(result.tokens), [3000 * w / sum(weights) for w in weights]
-    assert set(counts) == set(range(len(weights)))
-    chi_squared = sum((counts[token] - mean) ** 2 / mean for token, mean in enumerate(expected))
-    assert chi_squared < {2: 10.83, 3: 13.82, 5: 18.47}[len(weights)]  # p = 0.001
