@@ -42,10 +42,10 @@ class PagedAttention:
         self.num_kv_heads, self.group = arch.num_kv_heads, arch.num_heads // arch.num_kv_heads
         self.head_size = arch.head_size
         self.width = max(16, triton.next_power_of_2(arch.head_size))  # the least that tl.dot takes
-        # Tiles shrink as heads grow, to fit the 99 KB of shared memory that the smaller GPUs have.
-        row_bytes = self.width * dtype.itemsize
-        self.tile_rows = min(64, max(16, 32_768 // row_bytes))
-        self.tile_keys = min(64, max(16, 16_384 // row_bytes))
+        # float32 has no tensor cores, so it would pay for the rows that a decode leaves empty.
+        self.tile_rows = 16 if dtype == torch.float32 else 64
+        # Long heads are read fewer at a time, to fit the smaller GPUs' 99 KB of shared memory.
+        self.tile_keys = min(64, max(16, 16_384 // (self.width * dtype.itemsize)))
         num_programs = _PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors
         self._num_jobs = triton.cdiv(num_programs, arch.num_kv_heads)  # that fill the GPU
 

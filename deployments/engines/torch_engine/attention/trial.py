@@ -4,7 +4,6 @@ import logging
 import random
 
 import torch
-from torch import Tensor
 
 from deployments.engines.scheduling.step import Span
 from deployments.engines.torch_engine.attention.interface import Backend
@@ -26,19 +25,22 @@ def choose_attention(arch: Architecture, dtype: torch.dtype, device: torch.devic
     if device.type != "cuda":
         return PlainAttention(arch)
     try:
-        from deployments.engines.torch_engine.attention.paged import PagedAttention
+        return _try_triton(arch, dtype, device)
+    except Exception as error:  # Triton may be missing, lack a C compiler, or fail to compile.
+        logger.warning("Attention runs on plain torch, which is slower than Triton: %s", error)
+        return PlainAttention(arch)
 
-        num_multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        paged = PagedAttention(arch, dtype, num_multiprocessors)
-        if matches_torch(paged, arch, dtype, device):
-            return paged
-        reason = "it gave wrong results in its trial"
-    except Exception as error:  # Triton may be missing, or lack a C compiler, or refuse this GPU.
-        reason = f"{type(error).__name__}: {error}"
-    logger.warning(
-        "Attention runs on plain torch, which is slower than Triton's kernel: %s", reason
-    )
-    return PlainAttention(arch)
+
+def _try_triton(arch: Architecture, dtype: torch.dtype, device: torch.device) -> Backend:
+    from deployments.engines.torch_engine.attention.paged import PagedAttention
+
+    gpu = torch.cuda.get_device_properties(device)
+    if gpu.major < 8:  # Triton compiles for these, but without their tensor cores.
+        raise RuntimeError("the kernel needs a GPU of compute capability 8.0 or later")
+    paged = PagedAttention(arch, dtype, gpu.multi_processor_count)
+    if not matches_torch(paged, arch, dtype, device):
+        raise RuntimeError("the kernel gave wrong results in its trial")
+    return paged
 
 
 @torch.inference_mode()
@@ -62,7 +64,7 @@ def matches_torch(
     for window in (None, 21):
         plain = PlainAttention(arch).plan(batch, batch.spans, exact_kv, window)
         expected = plain.run(0, queries.float())
-        output: Tensor = backend.plan(batch, batch.spans, kv, window).run(0, queries.to(device))
+        output = backend.plan(batch, batch.spans, kv, window).run(0, queries.to(device))
         if not (output.cpu() - expected).abs().max() <= _TOLERANCES[dtype] * expected.abs().max():
             return False
     return True

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deployments.engines.scheduling.step import Step
-from deployments.engines.torch_engine.attention import plain
+from deployments.engines.torch_engine.attention import plain, trial
 from deployments.engines.torch_engine.runner import ModelRunner
 from tests.deployments.engines.torch_engine.spans import make_span, ragged_logits, random_prompts
 from tests.resources import DEVICES
@@ -91,10 +91,15 @@ def test_half_precision_stays_close(tmp_path, device, dtype, tolerance):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("falls_back", [False, True])
 @pytest.mark.parametrize("window", [None, 1001])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.3)])
-def test_a_long_prompt_can_be_cut_anywhere(tmp_path, dtype, tolerance, window):
-    """It is computed in tiles, whose masks then start at any address."""
+def test_a_long_prompt_can_be_cut_anywhere(
+    tmp_path, monkeypatch, dtype, tolerance, window, falls_back
+):
+    """The fallback computes it in tiles, whose masks then start at any address."""
+    if falls_back:
+        monkeypatch.setattr(trial, "matches_torch", lambda *_: False)
     config = {"max_position_embeddings": 8192, "head_dim": 64, "sliding_window": window}
     runner = ModelRunner(build_tiny_model(tmp_path, "mistral", **config), "cuda", dtype)
     runner.allocate(313, 16)
