@@ -72,7 +72,8 @@ def matches_torch(
 
 def _spans() -> list[Span]:
     """Return a prompt's second chunk, a decode long enough to be split, and a tree."""
-    request, free = Request("trial", [], [], 1), list(range(_NUM_BLOCKS))
+    request = Request("trial", [], [], 1)
+    free = list(range(1, _NUM_BLOCKS))  # Block 0 stays unwritten, since stray reads land there.
     random.Random(0).shuffle(free)
     return [
         Span(request, [0] * 70, 13, free[:6], True),

@@ -30,7 +30,7 @@ def make_kv(arch, dtype, device, num_blocks, block_size=16):
 
 def make_batch(kv, shapes, free=None):
     """Each shape is a span's start, its number of tokens, and its tree's parents if it has any."""
-    free = list(free or range(kv.num_blocks))
+    free = list(free or range(kv.num_blocks))[1:]  # The first is where stray reads would land.
     random.Random(0).shuffle(free)
     spans = []
     for start, count, *parents in shapes:
