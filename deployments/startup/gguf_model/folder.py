@@ -5,6 +5,7 @@ It holds the config, the tokenizer and an index of the tensors, which stay in th
 
 import hashlib
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,9 @@ def folder_for(file: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
             (draft := Path(scratch, "model")).mkdir()
             _convert(files, stamps, draft)
+            for path in draft.iterdir():  # Or a crash could leave a folder of empty files.
+                with path.open("rb") as written:
+                    os.fsync(written)
             draft.rename(folder)
     except OSError as error:
         if not is_gguf(folder):  # If it is, another process has been quicker.

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from deployments.startup.model_config import UnsupportedModelError
 
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_SHARD = re.compile(r"(.*)-(\d{5})(-of-(\d{5}))(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*|(?:B|MX|NV)?FP?(?:4|16|32))"
     r"(?![A-Z0-9])"
@@ -16,10 +16,10 @@ _OTHER_WEIGHTS = (".safetensors", ".safetensors.index.json", ".bin", ".pt", ".pt
 
 def shard_names(name: str) -> list[str]:
     """Return all the files of the model that this one is part of, in order."""
-    if not (match := _SHARD.fullmatch(name)) or not 0 < int(match[2]) <= int(match[3]):
+    if not (match := _SHARD.fullmatch(name)) or not 0 < int(match[2]) <= int(match[4]):
         return [name]
-    stem, _, count, suffix = match.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+    stem, _, of_count, count, suffix = match.groups()
+    return [f"{stem}-{number:05}{of_count}{suffix}" for number in range(1, int(count) + 1)]
 
 
 def has_only_gguf(names: Iterable[str]) -> bool:
@@ -60,7 +60,7 @@ def _models(names: Iterable[str]) -> list[str]:
 
 
 def _whole(name: str) -> str:
-    return match[1] + match[4] if (match := _SHARD.fullmatch(name)) else name
+    return match[1] + match[5] if (match := _SHARD.fullmatch(name)) else name
 
 
 def _is_model(name: str) -> bool:

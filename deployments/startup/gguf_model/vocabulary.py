@@ -84,7 +84,8 @@ class Vocabulary:
         roles = {"bos": self.bos, "eos": self.eos}
         roles |= {"unk": self._role("unknown"), "pad": self._role("padding")}
         for role, token in roles.items():
-            # transformers would make any token that is named here a special one.
+            # transformers makes any token named here special, and invents one for a missing key.
+            config[f"{role}_token"] = None
             if token is not None and self._is_special(token):
                 config[f"{role}_token"] = self.tokens[token]
         header = self._header

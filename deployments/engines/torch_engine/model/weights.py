@@ -60,7 +60,7 @@ class Weights:
             self._has_dequantised = True
             logger.warning(
                 "The weights are dequantised while loading, so they save neither memory nor time. "
-                "They stay quantised only in the compiled CPU kernels, with dtype=auto"
+                "Only the compiled CPU kernels keep them quantised, and not with dtype=float32"
             )
         return stored.dequantise()
 
