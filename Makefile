@@ -6,7 +6,7 @@ VLLM_BIN := .venv-vllm/bin
 VLLM_PINS := tests/vllm_cpu/requirements.txt
 TEMPLATE_SOURCE := llama_cpp_python-0.3.38.tar.gz
 TEMPLATE_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
-KERNELS := setup.py $(wildcard deployments/engines/torch_engine/native/c/*)
+KERNELS := setup.py $(shell find deployments/engines/torch_engine/native/c -name '*.[ch]')
 WORKERS := -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: run install test lint install-vllm test-vllm test-thorough dashboard

@@ -1,1 +1,1 @@
-"""A compiled forward pass for x86 CPUs: 16-bit weights and KV, and float32 sums."""
+"""A compiled forward pass for CPUs: 16-bit or quantised weights, float16 KV, and float32 sums."""

@@ -13,10 +13,14 @@ from deployments.engines.torch_engine.native.trial import matches_torch
 logger = logging.getLogger(__name__)
 
 _AVX2 = ("avx2", "fma3", "f16c")
+_AVX512 = (*_AVX2, "avx512_f", "avx512_bw")
 BUILDS = {  # the fastest first, with what each needs of the CPU
-    "avx512_bf16": (*_AVX2, "avx512_f", "avx512_bw", "avx512_bf16"),
-    "avx512": (*_AVX2, "avx512_f"),
+    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx_vnni": (*_AVX2, "avx_vnni"),
     "avx2": _AVX2,
+    "neon": ("neon", "dot"),
 }
 
 
@@ -27,12 +31,14 @@ def choose_library(
     if device.type != "cpu" or dtype not in ("auto", "float16", "bfloat16"):
         return None
     features = torch.cpu.get_capabilities()
-    if features.get("amx_bf16") and dtype != "float16":
+    if not is_quantised and features.get("amx_bf16") and dtype != "float16":
         return None  # oneDNN's matrix tiles prefill several times faster than any vector code.
-    reason = "this CPU lacks AVX2"
+    if not is_quantised and features.get("neon"):
+        return None  # The KV that such models have stored on Arm is in torch's dtype.
+    reason = "this CPU lacks AVX2, or Arm's dot product"
     for name, needs in BUILDS.items():
         if all(features.get(need) for need in needs):
-            library = load(name)
+            library = load(name, is_quantised)
             if isinstance(library, str):
                 reason = library
             elif library.fits(arch):
@@ -44,16 +50,16 @@ def choose_library(
 
 
 @cache
-def load(name: str) -> Library | str:
+def load(name: str, is_quantised: bool) -> Library | str:
     """Return a build that this CPU has the instructions for, or why it cannot be used."""
     spec = find_spec(f"{__package__}._{name}")
     if spec is None or spec.origin is None:
         return "they were not built; install a C compiler, and then warmslot again"
     try:
         library = Library(spec.origin)
-    except (OSError, AttributeError, ValueError) as error:
+    except (ImportError, OSError, AttributeError, ValueError) as error:
         return f"they cannot be loaded: {error}"
-    if not matches_torch(library):
+    if not matches_torch(library, is_quantised):
         logger.warning("The %s kernels gave wrong results in their trial, and are not used", name)
         return "they failed their trial"
     return library

@@ -1,23 +1,33 @@
-"""One build of the C sources. A call into it releases the GIL."""
+"""One build of the C sources. c/api.h declares it, and a call into it releases the GIL."""
 
-from ctypes import CDLL, POINTER, c_int, c_void_p
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from deployments.engines.torch_engine.model.architecture import Architecture
-from deployments.engines.torch_engine.native import structs
 
-_MAX_HEAD_SIZE = 256  # as in c/attention.h
+Pointer = Any  # to C memory, as cffi holds it
+
+
+@cache
+def declarations() -> Any:
+    from cffi import FFI  # Here, so that a GPU machine can do without it.
+
+    ffi = FFI()
+    header = Path(__file__).with_name("c").joinpath("api.h").read_text()
+    ffi.cdef(re.sub(r"^#(?!define).*", "", header, flags=re.MULTILINE))
+    return ffi
 
 
 class Library:
     def __init__(self, path: str) -> None:
-        code = CDLL(path)
-        self.lanes = c_int.in_dll(code, "lanes").value  # floats in a vector
-        self.forward, self.logits, self.multiply = code.forward, code.logits, code.multiply
-        self.forward.argtypes = POINTER(structs.Model), POINTER(structs.Step)
-        self.logits.argtypes = POINTER(structs.Model), c_void_p, c_int, c_void_p, c_int
-        self.multiply.argtypes = POINTER(structs.Matrix), c_void_p, c_int, c_void_p, c_int, c_int
-        self.forward.restype = self.logits.restype = self.multiply.restype = None
+        self.path = Path(path)
+        self.ffi = declarations()
+        self.c = self.ffi.dlopen(path)
+        self.lanes: int = self.c.count_lanes()
+        self.formats: dict[str, int] = self.ffi.typeof("Format").relements
 
     def fits(self, arch: Architecture) -> bool:
-        sizes = arch.head_size, arch.hidden_size, arch.mlp_size
-        return arch.head_size <= _MAX_HEAD_SIZE and not any(size % self.lanes for size in sizes)
+        sizes, unit = (arch.head_size, arch.hidden_size, arch.mlp_size), max(8, self.lanes)
+        return arch.head_size <= self.c.MAX_HEAD_SIZE and not any(size % unit for size in sizes)

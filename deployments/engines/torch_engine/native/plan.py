@@ -4,14 +4,13 @@ A token may be in several jobs, whose results are merged. That lets decoding seq
 prefix once, and lets threads share one long context.
 """
 
-from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 from deployments.engines.torch_engine.batch import Batch, Placed
-from deployments.engines.torch_engine.native import structs
+from deployments.engines.torch_engine.native.library import declarations
 
 _PREFILL_TOKENS = 32  # in a job
 _DECODE_KEYS = 1024  # in a job
@@ -65,14 +64,15 @@ class Plan:
         for index, query in enumerate(self.queries):
             parts[query.token].append(index)
         outputs = [parts[token] for token in sorted(parts)]
+        ffi = declarations()
         self._arrays = (
-            array("I", chain.from_iterable(self.jobs)),
-            array("I", chain.from_iterable(self.queries)),
-            array("I", chain.from_iterable(outputs)),
-            array("I", accumulate(map(len, outputs), initial=0)),
+            ffi.new("Job[]", self.jobs),
+            ffi.new("Query[]", self.queries),
+            ffi.new("int[]", list(chain.from_iterable(outputs))),
+            ffi.new("int[]", list(accumulate(map(len, outputs), initial=0))),
         )
-        addresses = (values.buffer_info()[0] for values in self._arrays)
-        self.struct = structs.Plan(*addresses, len(self.jobs), len(outputs))
+        counts = len(self.jobs), len(self.queries), len(outputs)
+        self.struct = ffi.new("Plan *", (*self._arrays, *counts))
 
     def _add_job(self, queries: Sequence[Query], table: int, first: int, end: int) -> None:
         self.jobs.append(Job(len(self.queries), len(queries), table, first, end))

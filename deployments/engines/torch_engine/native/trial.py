@@ -10,6 +10,7 @@ from deployments.engines.torch_engine.kv import PagedKV
 from deployments.engines.torch_engine.model.architecture import Architecture
 from deployments.engines.torch_engine.model.linear import choose_kernel
 from deployments.engines.torch_engine.model.llama import Model
+from deployments.engines.torch_engine.model.quantised import Quantised, quantise
 from deployments.engines.torch_engine.model.rope import Rope
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.native.library import Library
@@ -17,14 +18,14 @@ from deployments.engines.torch_engine.native.llama import NativeModel
 from deployments.protocol import Request
 
 _CPU = torch.device("cpu")
-_TOLERANCE = 0.03  # of the largest logit: enough for a build that rounds activations to bfloat16
+_TOLERANCE = 0.05  # of the largest logit: enough for activations that are rounded to 8 bits
 _TINY = Architecture(
     num_layers=2,
     num_heads=3,
     num_kv_heads=1,
     head_size=64,
-    hidden_size=48,
-    mlp_size=80,
+    hidden_size=64,
+    mlp_size=96,
     vocab_size=50,
     max_context=64,
     norm_eps=1e-5,
@@ -40,21 +41,31 @@ _TINY = Architecture(
 
 
 class _RandomWeights(Weights):
-    def __init__(self) -> None:
-        self._unread = {}
+    def __init__(self, quantization: str | None) -> None:
+        self.files, self.quantization, self._unread = [], quantization, {}
 
     def take(self, name: str, *shape: int) -> Tensor:
+        stored = self.take_stored(name, *shape)
+        return stored.dequantise() if isinstance(stored, Quantised) else stored
+
+    def take_stored(self, name: str, *shape: int) -> Tensor | Quantised:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         mean = 1.0 if "norm" in name else 0.0
-        return torch.normal(mean, 0.1, shape, generator=generator).bfloat16()
+        weight = torch.normal(mean, 0.1, shape, generator=generator).bfloat16()
+        if self.quantization and len(shape) == 2:
+            return quantise(weight, self.quantization)
+        return weight
 
 
 @torch.inference_mode()
-def matches_torch(library: Library) -> bool:
-    reference = Model(_TINY, _RandomWeights(), choose_kernel(_CPU, "float32"))
-    expected = _run(reference, torch.float32, [(0, 48)])
-    for dtype in ("float16", "bfloat16"):
-        model = NativeModel(_TINY, _RandomWeights(), dtype, library)
+def matches_torch(library: Library, is_quantised: bool) -> bool:
+    cases = [("float16", None), ("bfloat16", None)]
+    if is_quantised:
+        cases += [("float16", "Q8_0"), ("float16", "Q4_0")]
+    for dtype, format in cases:
+        reference = Model(_TINY, _RandomWeights(format), choose_kernel(_CPU, "float32"))
+        expected = _run(reference, torch.float32, [(0, 48)])
+        model = NativeModel(_TINY, _RandomWeights(format), dtype, library)
         logits = _run(model, model.kv_dtype, [(0, 40), (40, 41), (41, 44), (44, 48)])
         if not (logits - expected).abs().max() <= _TOLERANCE * expected.abs().max():
             return False

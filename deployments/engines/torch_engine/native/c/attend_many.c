@@ -2,8 +2,6 @@
 //
 // Each lane is one head of one token. Keys and values are then only ever broadcast, so the cache's
 // rows need no transposing, and the softmax needs no sums across lanes.
-#include <string.h>
-
 #include "attention.h"
 
 #define VECTORS 3  // in a bundle
@@ -53,15 +51,11 @@ INLINE void hide_unseen(const Bundle *b, const Chunk *c, vec scores[][VECTORS], 
     }
 }
 
-INLINE void fetch(const half *from, int size) {
-    for (int i = 0; i < size; i += CACHE_LINE / sizeof(half)) __builtin_prefetch(from + i, 0, 2);
-}
-
 INLINE void attend_chunk(Bundle *b, const Chunk *c, bool fetches, int vectors) {
-    const int rows = vectors == 1 || LANES == 16 ? 8 : 4, size = c->size;
+    const int rows = vectors == 1 || REGISTERS == 32 ? 8 : 4, size = c->size;
     vec scores[CHUNK][VECTORS], shrink[VECTORS];
     for (int k = 0; k < CHUNK; k += rows) {
-        if (fetches) EACH(r, rows) fetch(c->next[k + r] + c->key, size);
+        if (fetches) EACH(r, rows) prefetch(c->next[k + r] + c->key, size * sizeof(half));
         combine(scores + k, NULL, c->keys + k * size, size, 1, b->queries, size, rows, vectors);
     }
     if (c->count < CHUNK || c->first < b->all_first || c->first + CHUNK > b->all_end) {
@@ -76,7 +70,7 @@ INLINE void attend_chunk(Bundle *b, const Chunk *c, bool fetches, int vectors) {
         total[v] = b->total[v] * shrink[v];
     }
     for (int k = 0; k < CHUNK; k++) {
-        if (fetches) fetch(c->next[k] + c->value, size);
+        if (fetches) prefetch(c->next[k] + c->value, size * sizeof(half));
         EACH(v, vectors) total[v] += scores[k][v] = power_of_two(scores[k][v] - peak[v]);
     }
     EACH(v, vectors) b->peak[v] = peak[v], b->total[v] = total[v];

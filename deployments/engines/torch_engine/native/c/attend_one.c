@@ -1,8 +1,6 @@
 // Attention for one token, which is bound by memory. It sees all the keys of its job.
 //
 // Lanes run along the head. Up to three heads of a group share each key and value that is widened.
-#include <string.h>
-
 #include "attention.h"
 
 #define MAX_HEADS 3  // With four keys, or four vectors of a value, their sums fill the registers.
@@ -14,8 +12,7 @@ typedef struct {
 } Fetcher;
 
 INLINE void fetch(Fetcher *f, int count) {
-    const half *from = *f->row + f->offset;
-    for (int i = 0; i < count; i += CACHE_LINE / sizeof(half)) __builtin_prefetch(from + i, 0, 2);
+    prefetch(*f->row + f->offset, count * sizeof(half));
     f->offset += count;
     if (f->offset >= f->row_size) f->row++, f->offset -= f->row_size;
 }
@@ -44,8 +41,8 @@ INLINE void score(const Chunk *c, float scores[][CHUNK], int heads) {
             }
         }
         EACH(h, heads) {
-            __m128 four = sum_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
-            _mm_storeu_ps(scores[h] + first, four);
+            four_floats four = sum_four(sums[h][0], sums[h][1], sums[h][2], sums[h][3]);
+            memcpy(scores[h] + first, &four, sizeof four);
         }
     }
 }

@@ -14,7 +14,7 @@ static void run_job(const void *context, int index) {
 static void merge_head(const Attention *a, int output, int head) {
     const int *parts = a->plan->parts + a->plan->bounds[output];
     int count = a->plan->bounds[output + 1] - a->plan->bounds[output], size = a->model->head_size;
-    float *merged = a->step->attended + ((size_t)output * a->model->num_heads + head) * size;
+    float *merged = a->buffers->attended + ((size_t)output * a->model->num_heads + head) * size;
     float peak = NO_PEAK;
     for (int i = 0; i < count; i++) {
         float candidate = partial_of(a, parts[i], head)->peak;
@@ -41,8 +41,13 @@ static void merge(const void *context, int index) {
     }
 }
 
-void attend(const Model *model, const Step *step, const Plan *plan, const half *kv) {
-    Attention a = {model, step, plan, kv};
+size_t partials_size(const Model *model, int queries) {
+    return (sizeof(Partial) + model->head_size * sizeof(float)) * model->num_heads * queries;
+}
+
+void attend(const Model *model, const Step *step, const Buffers *buffers, const Plan *plan,
+            const half *kv) {
+    Attention a = {model, step, buffers, plan, kv};
     run_tasks(run_job, &a, plan->num_jobs * model->num_kv_heads, step->threads);
     run_tasks(merge, &a, ceil_div(plan->num_outputs, OUTPUTS_PER_TASK), step->threads);
 }

@@ -5,13 +5,13 @@
 #include "kernels.h"
 
 #define CHUNK 32
-#define MAX_HEAD_SIZE 256
 #define NO_PEAK -1e30f  // Finite, so that a query that has seen no key yet gives no NaN.
 #define HIDDEN (-__builtin_inff())
 
 typedef struct {
     const Model *model;
     const Step *step;
+    const Buffers *buffers;
     const Plan *plan;
     const half *kv;
 } Attention;
@@ -26,14 +26,14 @@ typedef struct {
 
 INLINE Partial *partial_of(const Attention *a, int query, int head) {
     size_t size = sizeof(Partial) / sizeof(float) + a->model->head_size;
-    return (Partial *)(a->step->partials + ((size_t)query * a->model->num_heads + head) * size);
+    return (Partial *)(a->buffers->partials + ((size_t)query * a->model->num_heads + head) * size);
 }
 
 // Already scaled, so that its product with a key is a score.
 INLINE const float *query_of(const Attention *a, int query, int head) {
     const Model *m = a->model;
     size_t token = a->plan->queries[query].token;
-    return a->step->heads + (token * (m->num_heads + 2 * m->num_kv_heads) + head) * m->head_size;
+    return a->buffers->heads + (token * (m->num_heads + 2 * m->num_kv_heads) + head) * m->head_size;
 }
 
 // Find the chunk that starts at key `first`. Past the job's end, where rows may never have been

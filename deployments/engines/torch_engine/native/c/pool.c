@@ -21,7 +21,7 @@ static struct {
 } current;
 
 static void wait_a_little(void) {
-    EACH(i, 8) _mm_pause();
+    EACH(i, 8) relax();
     sched_yield();
 }
 

@@ -1,5 +1,6 @@
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from deployments.engines.torch_engine.native.library import Library
 from deployments.engines.torch_engine.native.llama import NativeModel
 from deployments.engines.torch_engine.runner import ModelRunner
 from tests.deployments.engines.torch_engine.model.test_llama import assert_matches_transformers
+from tests.deployments.engines.torch_engine.native.conftest import RUNNABLE
 from tests.resources import unavailable
 from tests.tiny_models import build_tiny_model
 
@@ -16,8 +18,10 @@ AVX2 = dict.fromkeys(builds.BUILDS["avx2"], True)
 
 
 @pytest.fixture(autouse=True)
-def fresh_avx2_process(monkeypatch, needs_avx2):
-    if "not built" in str(builds.load("avx2")):
+def fresh_avx2_process(monkeypatch, needs_kernels):
+    if "avx2" not in RUNNABLE:
+        pytest.skip("needs AVX2")
+    if "not built" in str(builds.load("avx2", False)):
         unavailable("the kernels were not built")
     for name in ("load", "_notify"):
         monkeypatch.setattr(builds, name, cache(getattr(builds, name).__wrapped__))
@@ -30,7 +34,7 @@ def is_native(runner):
 
 def miscompiled(path):
     library = Library(path)
-    library.forward = lambda model, step: None
+    library.c = Mock(wraps=library.c, MAX_HEAD_SIZE=256, forward=lambda *_: None)
     return library
 
 
@@ -75,3 +79,24 @@ def test_float32_and_matrix_tiles_stay_on_torch(tmp_path, monkeypatch, caplog):
     assert not is_native(ModelRunner(tmp_path, "cpu", "auto"))
     assert is_native(ModelRunner(tmp_path, "cpu", "float16"))
     assert "plain torch" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("features", "build", "for_16_bits"),
+    [
+        (AVX2 | {"avx_vnni": True}, "avx_vnni", True),
+        (dict.fromkeys([*builds.BUILDS["avx512_bf16"], "amx_bf16"], True), "avx512_bf16", False),
+        ({"neon": True, "dot": True}, "neon", False),
+        ({"neon": True}, None, False),
+    ],
+)
+def test_quantised_weights_take_the_kernels_even_where_16_bits_do_not(
+    monkeypatch, features, build, for_16_bits
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(builds, "load", lambda name, _: Mock(build=name))
+    quantised, plain = (
+        builds.choose_library(None, torch.device("cpu"), "auto", each) for each in (True, False)
+    )
+    assert (quantised and quantised.build) == build
+    assert bool(plain) == for_16_bits

@@ -15,10 +15,12 @@ from tests.deployments.engines.torch_engine.model.test_llama import (
     QWEN_WINDOW,
     assert_matches_transformers,
 )
-from tests.deployments.engines.torch_engine.spans import make_span, random_prompts
+from tests.deployments.engines.torch_engine.native.conftest import HOSTED, LOADED, built_for
+from tests.deployments.engines.torch_engine.spans import make_span, ragged_logits, random_prompts
 from tests.tiny_models import build_tiny_model, load_reference
 
 TOLERANCE = 0.03  # for float16 weights and KV, on logits that spread over about 10
+FLOAT_BUILDS = [name for name in LOADED if "vnni" not in name]  # VNNI changes only integers.
 SHAPES = {
     "groups of 7": (
         "llama",
@@ -43,10 +45,37 @@ def assert_next_logits(reference, texts, logits):
     torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
 
 
+@built_for([*LOADED, *HOSTED])
 def test_a_build_passes_its_trial(library):
-    assert matches_torch(library)
+    assert matches_torch(library, is_quantised=True)
 
 
+@built_for(HOSTED)
+@pytest.mark.parametrize("seed", range(4))
+def test_models_of_random_shapes_give_the_logits_of_transformers(
+    tmp_path, library, native_runner, seed
+):
+    rng, unit = random.Random(seed), max(8, library.lanes)
+    kv_heads, group = rng.randint(1, 2), rng.randint(1, 5)
+    build_tiny_model(
+        tmp_path,
+        "qwen3",
+        num_hidden_layers=2,
+        num_key_value_heads=kv_heads,
+        num_attention_heads=kv_heads * group,
+        head_dim=unit * rng.randint(1, 5),
+        hidden_size=unit * rng.randint(2, 5),
+        intermediate_size=unit * rng.randint(1, 7),
+        vocab_size=rng.randint(128, 200),
+        **QWEN_WINDOW,
+    )
+    prompts, reference = random_prompts(1, *rng.sample(range(20, 90), 2)), load_reference(tmp_path)
+    rows = ragged_logits(native_runner(tmp_path), prompts, 2 ** rng.randint(0, 5), (1, 1, 2, 7, 50))
+    texts, logits = zip(*((prompts[i][: at + 1], row) for i, at, row in rows), strict=True)
+    assert_next_logits(reference, texts, torch.stack(logits))
+
+
+@built_for(FLOAT_BUILDS)
 @pytest.mark.parametrize("name", MODELS | SHAPES)
 def test_ragged_batches_give_the_logits_of_transformers(tmp_path, library, native_runner, name):
     model_type, config = (MODELS | SHAPES)[name]
@@ -62,6 +91,7 @@ def test_the_block_size_changes_nothing(tmp_path, native_runner, block_size):
     assert_matches_transformers(tmp_path, runner, TOLERANCE, block_size=block_size)
 
 
+@built_for([*FLOAT_BUILDS, *HOSTED])
 @pytest.mark.parametrize("window", [{}, QWEN_WINDOW | {"sliding_window": 4}])
 def test_trees_over_shared_prefixes_see_only_their_own_past(
     tmp_path, native_runner, monkeypatch, window
@@ -117,6 +147,7 @@ def decode(runner, threads):
     return torch.cat(rows)
 
 
+@built_for(FLOAT_BUILDS)
 def test_threads_change_no_bit_even_with_two_models_at_once(tmp_path, native_runner):
     runners = [native_runner(build_tiny_model(tmp_path)) for _ in range(2)]
     expected = decode(runners[0], 1)

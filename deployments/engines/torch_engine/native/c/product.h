@@ -1,0 +1,53 @@
+// What the two kinds of product share. product.c cuts the work into parts, and gives each to
+// product_float.c for 16-bit weights, or to product_integer.c for quantised ones.
+#pragma once
+
+#include "formats.h"
+
+#ifndef MAX_BAND_ROWS
+#define MAX_BAND_ROWS 128  // Their sums for one panel stay in the L1 cache.
+#endif
+
+// A band of rows, times some strips of a matrix. A strip is one panel or two.
+typedef struct {
+    const Product *product;
+    const void *x;  // the band, in the form that the product reads
+    int first_row, rows;
+    int first_strip, end_strip;
+} Part;
+
+// product_float.c
+typedef enum { FLOAT_BY_F16, FLOAT_BY_BF16, BF16_BY_BF16 } Operands;
+void round_to_bfloat16(const float *x, size_t count, half *rounded);
+int strip_width(int rows);
+void multiply_floats(const Part *part, Operands operands);
+
+// A run of one row's inputs, rounded to bytes. A band is laid out as [runs, rows].
+typedef struct {
+    int8_t quants[RUN];
+    float scale;
+    union {
+        int32_t starts[2];  // -offset * the sum of each group's quants: what its dot starts from
+        float sum;          // of the rounded inputs, for a format that has a min
+    };
+} Activations;
+
+// product_integer.c
+void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows);
+void multiply_integers(const Part *part);
+
+INLINE vec silu(vec x) { return x / (1 + power_of_two(smaller(splat(126), x * -LOG2_E))); }
+
+// Take the sums of one row and one panel.
+INLINE void finish_panel(const Product *p, int row, int panel, const vec sums[2]) {
+    EACH(side, 2) {
+        int column = panel * PANEL + side * LANES;
+        if (column >= p->matrix->outputs) return;  // padding
+        float *y = p->y + (size_t)row * p->stride + column;
+        vec sum = p->matrix->bias ? sums[side] + load(p->matrix->bias + column) : sums[side];
+        if (p->finish == ADD) sum += load(y);
+        if (p->finish == SILU) sum = silu(sum);
+        if (p->finish == SCALE) sum *= load(y);
+        store(y, sum);
+    }
+}

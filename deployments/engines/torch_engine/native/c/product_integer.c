@@ -1,0 +1,110 @@
+// Products with quantised weights. Rows are rounded to bytes, with a scale for each run of 32.
+//
+// A run of weights is unpacked into registers once, and all the rows of a band then pass by it.
+// Each gives an integer dot product, which is scaled and added to a float sum in the L1 cache.
+// So one kernel serves a single token, which waits for memory, and a prompt, which does not.
+#include "product.h"
+
+#define SIDES (REGISTERS / 16)                 // of a panel that fit in the registers together
+#define TILE_ROWS (QUADS_AT_ONCE < 8 ? 4 : 2)  // that pass together
+#ifndef STREAM_AHEAD
+#define STREAM_AHEAD 4096  // bytes
+#endif
+
+void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows) {
+    const Traits *traits = &TRAITS[format];
+    const float rounder = 0x1.8p23f;  // A sum with it ends in round(x).
+    for (const float *x = row; x < row + inputs; x += RUN, rounded += rows) {
+        vec peaks = splat(1e-30f), sums[2] = {0};
+        EACH(i, RUN / LANES) peaks = larger(peaks, (vec)((uvec)load(x + i * LANES) << 1 >> 1));
+        float peak = largest_lane(peaks), factor = 127 / peak;
+        EACH(i, RUN / LANES) {
+            vec shifted = load(x + i * LANES) * factor + rounder;
+            store_bytes(rounded->quants + i * LANES, (ivec)shifted);
+            sums[i * LANES / 16] += shifted - rounder;
+        }
+        four_floats sum = sum_four(sums[0], sums[1], sums[0], sums[1]);
+        float total = sum[0] + sum[1];
+        rounded->scale = peak * (1.0f / 127) + total * 0;  // The last term passes a NaN on.
+        if (traits->has_min) {
+            rounded->sum = total * rounded->scale;
+        } else if (total == total) {
+            rounded->starts[0] = -traits->offset * (int)(traits->group == RUN ? total : sum[0]);
+            rounded->starts[1] = -traits->offset * (int)sum[1];
+        }
+    }
+}
+
+// sums[r][s] += x[r] times runs[s]
+INLINE void multiply_tile(vec (*sums)[2], int side, const Run runs[SIDES], const Activations *x,
+                          int rows, Format format) {
+    const Traits traits = TRAITS[format];
+    const int quads = traits.group / 4, at_once = min(QUADS_AT_ONCE, quads);
+    EACH(group, RUN / traits.group) {
+        ivec dots[TILE_ROWS][SIDES];
+        EACH(r, rows) EACH(s, SIDES) {
+            dots[r][s] = traits.offset ? (ivec)splat_quad(x[r].starts + group) : (ivec){0};
+        }
+        EACH(step, quads / at_once) EACH(r, rows) EACH(s, SIDES) {
+            int q = group * quads + step * at_once;
+            dots[r][s] = add_dot(dots[r][s], runs[s].quants + q, x[r].quants + 4 * q, at_once,
+                                 traits.bits);
+        }
+        EACH(r, rows) EACH(s, SIDES) {
+            vec sum = sums[r][side + s] + to_float(dots[r][s]) * (runs[s].scales[group] * x[r].scale);
+            sums[r][side + s] = traits.has_min ? sum - runs[s].min * x[r].sum : sum;
+        }
+    }
+}
+
+INLINE void multiply_panel(const Part *part, int panel, int rows, Format format) {
+    const Traits traits = TRAITS[format];
+    const int runs_in_block = traits.inputs / RUN, run_bytes = traits.bytes * PANEL / runs_in_block;
+    const Product *p = part->product;
+    const int runs = p->matrix->inputs / RUN;
+    const char *weights = p->matrix->panels + (size_t)panel * runs * run_bytes;
+    const Activations *x = part->x;
+    const float *y = p->y + (size_t)part->first_row * p->stride + panel * PANEL;
+    const int fetches = ceil_div(rows, runs);
+    vec sums[MAX_BAND_ROWS][2];
+    for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+
+#pragma GCC unroll 1
+    for (unsigned run = 0; run < runs; run++, x += rows) {
+        // Fetch the weights that come later, and a few of the rows that the sums will go to.
+        prefetch(weights + (size_t)run * run_bytes + STREAM_AHEAD, run_bytes);
+        for (int r = run * fetches; rows > 1 && r < min(rows, (run + 1) * fetches); r++) {
+            prefetch(y + (size_t)r * p->stride, PANEL * sizeof(float));
+        }
+        unsigned index = run % runs_in_block;
+        const char *block = weights + (size_t)(run - index) * run_bytes;
+#pragma GCC unroll 1
+        for (int side = 0; side < 2; side += SIDES) {
+            Run unpacked[SIDES];
+            EACH(s, SIDES) unpack(unpacked + s, block_at(block, side + s, format), index, format);
+            int r = 0;
+            for (; r + TILE_ROWS <= rows; r += TILE_ROWS) {
+                multiply_tile(sums + r, side, unpacked, x + r, TILE_ROWS, format);
+            }
+#pragma GCC unroll 1
+            for (; r < rows; r++) multiply_tile(sums + r, side, unpacked, x + r, 1, format);
+        }
+    }
+    for (int r = 0; r < rows; r++) finish_panel(p, part->first_row + r, panel, sums[r]);
+}
+
+// Compile a kernel for each format. For a single row, the compiler can leave out the inner loops.
+#define DEFINE_KERNEL(format)                                          \
+    static void panel_of_##format(const Part *part, int panel) {       \
+        if (part->rows == 1) multiply_panel(part, panel, 1, format);   \
+        else multiply_panel(part, panel, part->rows, format);          \
+    }
+EACH_QUANTISED(DEFINE_KERNEL)
+#define LIST_KERNEL(format) [format] = panel_of_##format,
+static void (*const panel_of[])(const Part *, int) = {EACH_QUANTISED(LIST_KERNEL)};
+
+void multiply_integers(const Part *part) {
+    for (int panel = part->first_strip; panel < part->end_strip; panel++) {
+        panel_of[part->product->matrix->format](part, panel);
+    }
+}

@@ -1,0 +1,155 @@
+"""Stands in for a `Library` that Python cannot load: one for another CPU, or a sanitised one.
+
+Each call copies its arrays to host.c, into allocations of exactly the size that they should have.
+"""
+
+import struct
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+ALLOCATE, FREE, WRITE, READ, MULTIPLY, READ_ROW, FORWARD, LOGITS = range(8)
+MATRICES = "query", "key", "value", "output", "gate", "up", "down"
+
+
+class Hosted:
+    """Takes the place of `Library.c`. A `twin` with as many lanes says what size things are."""
+
+    def __init__(self, command, twin):
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._twin, self._ffi, self._lanes = twin.c, twin.ffi, twin.lanes
+
+    def __getattr__(self, name):
+        return getattr(self._twin, name)
+
+    def close(self):
+        self._process.communicate()
+        assert self._process.returncode == 0
+
+    def multiply(self, products, count, x, rows, scratch, threads):
+        inputs = products[0].matrix.inputs
+        with self._call():
+            copies = [
+                self._copy(
+                    p,
+                    matrix=self._structs([self._matrix(p.matrix[0])]),
+                    y=self._array(p.y, 4 * rows * p.stride, returns=True),
+                )
+                for p in products[0:count]
+            ]
+            x, scratch = self._array(x, 4 * rows * inputs), self.multiply_scratch(rows, inputs)
+            self._ask(MULTIPLY, self._structs(copies), count, x, rows, self._new(scratch), threads)
+
+    def read_row(self, matrix, output, row):
+        with self._call():
+            row = self._array(row, 4 * matrix.inputs, returns=True)
+            self._ask(READ_ROW, self._structs([self._matrix(matrix[0])]), output, row)
+
+    def forward(self, model, step, out, scratch):
+        with self._call():
+            out = self._array(out, 4 * len(out), returns=True)
+            scratch = self._new(self.forward_scratch(model, step))
+            self._ask(FORWARD, self._model(model[0]), self._step(step[0], model), out, scratch)
+
+    def logits(self, model, hidden, rows, out, scratch, threads):
+        with self._call():
+            hidden = self._array(hidden, 4 * len(hidden))
+            out = self._array(out, 4 * len(out), returns=True)
+            scratch = self._new(self.logits_scratch(model, rows))
+            self._ask(LOGITS, self._model(model[0]), hidden, rows, out, scratch, threads)
+
+    def _matrix(self, m):
+        traits, outputs = self.traits_of(m.format), m.outputs + -m.outputs % (4 * self._lanes)
+        panels = self._array(m.panels, outputs * m.inputs // traits.inputs * traits.bytes)
+        return self._copy(m, panels=panels, bias=self._array(m.bias, 4 * outputs))
+
+    def _model(self, m):
+        hidden, head = 4 * m.hidden_size, 4 * m.head_size
+        norms = {"attention_norm": hidden, "mlp_norm": hidden, "query_norm": head, "key_norm": head}
+        layers = [
+            self._copy(
+                layer,
+                **{name: self._array(getattr(layer, name), size) for name, size in norms.items()},
+                **{name: self._matrix(getattr(layer, name)) for name in MATRICES},
+            )
+            for layer in m.layers[0 : m.num_layers]
+        ]
+        copy = self._copy(
+            m,
+            layers=self._structs(layers),
+            frequencies=self._array(m.frequencies, head // 2),
+            norm=self._array(m.norm, hidden),
+            embedding=self._matrix(m.embedding),
+            head=self._matrix(m.head),
+        )
+        return self._structs([copy])
+
+    def _step(self, s, m):
+        plans = list(s.plans[0 : m.num_layers])
+        jobs = [job for plan in plans for job in plan.jobs[0 : plan.num_jobs]]
+        blocks = max((job.table + -(-job.end // s.block_size) for job in jobs), default=0)
+        counts = dict.fromkeys(("tokens", "positions", "rows"), s.num_tokens)
+        counts |= {"blocks": blocks, "kept": plans[-1].num_outputs}
+        addresses = self._ffi.new("void *[]", [self._plan(plan[0]) for plan in plans])
+        kv_bytes = 4 * m.num_layers * s.rows_per_layer * m.num_kv_heads * m.head_size
+        copy = self._copy(
+            s,
+            kv=self._array(s.kv, kv_bytes, returns=True),
+            plans=self._array(addresses, 8 * len(plans)),
+            **{name: self._array(getattr(s, name), 4 * count) for name, count in counts.items()},
+        )
+        return self._structs([copy])
+
+    def _plan(self, p):
+        sizes = {
+            "jobs": p.num_jobs * self._ffi.sizeof("Job"),
+            "queries": p.num_queries * self._ffi.sizeof("Query"),
+            "parts": 4 * p.bounds[p.num_outputs],
+            "bounds": 4 * (p.num_outputs + 1),
+        }
+        arrays = {name: self._array(getattr(p, name), size) for name, size in sizes.items()}
+        return self._structs([self._copy(p, **arrays)])
+
+    def _copy(self, original, **changes):
+        copy = self._ffi.new(f"{self._ffi.typeof(original).cname} *", original)[0]
+        for name, value in changes.items():
+            setattr(copy, name, value)
+        return copy
+
+    def _structs(self, structs):
+        joined = self._ffi.new(f"{self._ffi.typeof(structs[0]).cname}[]", structs)
+        return self._array(joined, self._ffi.sizeof(joined))
+
+    def _array(self, local, size, returns=False):
+        if not local:
+            return self._ffi.NULL
+        key = int(self._ffi.cast("intptr_t", local)), size
+        if returns and key in self._outputs:  # Two products may finish in one array.
+            return self._outputs[key]
+        remote, memory = self._new(size), self._ffi.buffer(local, size)
+        self._ask(WRITE, remote, size, send=memory)
+        if returns:
+            self._outputs[key] = remote
+            self._after.callback(self._ask, READ, remote, size, receive=memory)
+        return remote
+
+    def _new(self, size):
+        remote = self._ffi.cast("void *", self._ask(ALLOCATE, size))
+        self._after.callback(self._ask, FREE, remote)
+        return remote
+
+    @contextmanager
+    def _call(self):
+        self._outputs = {}
+        with ExitStack() as self._after:
+            yield
+
+    def _ask(self, *request, send=b"", receive=None):
+        numbers = [int(self._ffi.cast("intptr_t", each)) for each in request]
+        self._process.stdin.write(struct.pack("7q", *numbers, *[0] * (7 - len(numbers))))
+        self._process.stdin.write(send)
+        self._process.stdin.flush()
+        if receive is not None:
+            self._process.stdout.readinto(receive)
+        answer = self._process.stdout.read(8)
+        assert answer, "the kernels crashed"
+        return struct.unpack("q", answer)[0]
