@@ -23,7 +23,7 @@ def upload_indices(indices: Sequence[int], device: torch.device) -> Tensor:
     return upload(torch.from_numpy(np.array(indices, np.int64)), device)
 
 
-def download(*tensors: Tensor) -> list[Tensor]:
-    """Copy to the CPU, and wait once: copies end in order, so only the last has to block."""
-    *others, last = tensors
-    return [*(tensor.to("cpu", non_blocking=True) for tensor in others), last.cpu()]
+def download(first: Tensor, *others: Tensor) -> list[Tensor]:
+    """Copy to the CPU, and wait once. `first` must not be empty, or torch would skip the wait."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in others]
+    return [first.cpu(), *copies]  # Copies end in order, so only the one queued last has to block.

@@ -53,7 +53,8 @@ class Operations(TorchDispatchMode):
         places = on_device(args, result)
         if any(places) and not func.is_view:
             self.launches[str(func)] += 1
-            if not all(places) and not kwargs.get("non_blocking"):
+            # torch skips a copy of nothing, and so does not wait for it.
+            if not all(places) and not kwargs.get("non_blocking") and args[0].numel():
                 self.waits.append(func)
         return result
 
@@ -141,8 +142,9 @@ def test_launches_do_not_grow_with_the_batch(load, watch):
 def test_a_step_waits_for_the_device_once(load, watch, is_paged):
     runner = load(is_paged)
     assert len(watch(runner.run, step(2)).waits) == 1
-    plain = Span(Request("", [], [], 9), [1], 5, [0], True)
-    assert len(watch(runner.run, Step([plain])).waits) == 1
+    for logprobs in (None, 0):
+        span = Span(Request("", [], [], 9, logprobs=logprobs), [1], 5, [0], True)
+        assert len(watch(runner.run, Step([span])).waits) == 1
     assert not watch(runner.kv.move, [3, 4], [1, 2]).waits
 
 
