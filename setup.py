@@ -12,7 +12,7 @@ PACKAGE = "deployments.engines.torch_engine.native"
 SOURCES = Path(*PACKAGE.split("."), "c")
 COMMON = (
     "-std=gnu11 -O3 -g0 -fno-wrapv -fno-strict-aliasing -ffp-contract=fast -fvisibility=hidden "
-    "-pthread"
+    "-fno-math-errno -pthread"
 )
 AVX2 = "-DLANES=8 -mavx2 -mfma -mf16c"
 AVX512 = "-DLANES=16 -mavx2 -mfma -mf16c -mavx512f -mavx512bw"

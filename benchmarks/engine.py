@@ -5,10 +5,8 @@ so other work on the machine moves the ratios little.
 """
 
 import argparse
-import platform
 import random
 import time
-import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,6 +16,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.machine import arithmetic, cpu_name
 from cache.bookkeeping import Bookkeeping
 from cache.hashing import BlockHasher
 from cache.options import CacheOptions
@@ -89,20 +88,6 @@ def gpu_seconds(steps: Steps, count: int = 1) -> float:
     return time.perf_counter() - start
 
 
-def product_gflops() -> float:
-    """Return the best rate of a large product among torch's kernels."""
-    size, products = 1024, []
-    weight, x = torch.randn(2, size, size)
-    for dtype in ("auto", "float32"):
-        kernel = choose_kernel(torch.device("cpu"), dtype)
-        products.append(partial(kernel.linear(weight), x.to(kernel.activations)))
-    return 2 * size**3 / min(best_seconds(product, 10) for product in products) / 1e9
-
-
-def best_seconds(work: Callable[[], object], rounds: int) -> float:
-    return min(timeit.repeat(work, timer=time.thread_time, repeat=rounds, number=1))
-
-
 def layer_weights(arch: Architecture) -> tuple[int, int]:
     """Count a layer's weights: those before attention, and those after it."""
     qkv = arch.hidden_size * (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_size
@@ -117,13 +102,6 @@ def prefill_flops(arch: Architecture) -> int:
 
 def find_model(name: str) -> Path:
     return fetch_model(Settings(model=name), weights=True)
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def measure(
@@ -178,7 +156,7 @@ def compare(model_dir: Path, device: str, rounds: int, max_batch_tokens: int) ->
         print(f"| {name} | {' | '.join(cells)} |")
     if on_gpu:
         return
-    gflops, prefill = product_gflops(), columns[f"Prefill, {PREFILL_TOKENS}"]
+    gflops, prefill = arithmetic(False).products / 1e9, columns[f"Prefill, {PREFILL_TOKENS}"]
     limit = gflops * 1e9 / prefill_flops(runner.architecture)
     print(
         f"\nAt {gflops:.0f} GFLOP/s, weight products alone limit prefill to "

@@ -1,160 +1,150 @@
-"""Compare the torch engine with a native build of llama.cpp, on one CPU thread.
+"""Compare the torch engine with a native build of llama.cpp, on the same GGUF files.
 
-python -m benchmarks.llama_cpp FOLDER_OF_BINARIES F16.gguf BF16.gguf
+python -m benchmarks.llama_cpp FOLDER_OF_BINARIES FILE.gguf...
 
-llama.cpp runs each file with flash attention on and off, and its best setting counts in each test.
-Both engines are timed by thread CPU time, so other work on the machine moves the ratios little.
+In each round of a test, llama.cpp runs, then warmslot, and then the machine's memory is timed. Each
+figure is the median of the rounds. The first round tries llama.cpp with flash attention on and off,
+and the better setting is kept for that test.
 """
 
 import argparse
-import itertools
 import json
-import os
 import random
 import subprocess
-import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
-from benchmarks import engine
-from benchmarks.engine import BLOCK_SIZE, DECODE_CONTEXT, DECODE_STEPS, NUM_BLOCKS, PREFILL_TOKENS
-from deployments.engines.scheduling.step import Span, Step
+from benchmarks import engine, machine
+from benchmarks.engine import BLOCK_SIZE
+from cache.bookkeeping import Bookkeeping
+from cache.hashing import BlockHasher
+from cache.options import CacheOptions
+from deployments.engines.scheduling.scheduler import Limits, Scheduler
+from deployments.engines.scheduling.step import Result
+from deployments.engines.state import ReplicaState
+from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.start import BATCH_TOKENS
 from deployments.protocol import Request
 
-BATCH, LONG_CONTEXT = 8, 1536
-TESTS = (f"Prefill, {PREFILL_TOKENS}", f"Decode, {BATCH} x {LONG_CONTEXT}", "Decode, 1")
+DECODE_STEPS = 16
 
-# Preloaded into llama.cpp, which would otherwise report wall time.
-CPU_CLOCK = """
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-int clock_gettime(clockid_t clock, struct timespec *now) {
-    if (clock == CLOCK_MONOTONIC) clock = CLOCK_THREAD_CPUTIME_ID;
-    return syscall(SYS_clock_gettime, clock, now);
+
+@dataclass(frozen=True)
+class Test:
+    name: str
+    context: int
+    decoders: int = 0  # With none, the prompt itself is timed.
+
+
+TESTS = {
+    "prefill": Test("Prefill, 512", 512),
+    "decode": Test("Decode, 1 x 128", 128, 1),
+    "batch": Test("Decode, 8 x 1,536", 1536, 8),
+    "short-batch": Test("Decode, 8 x 128", 128, 8),
+    "long-prefill": Test("Prefill, 8,000", 8000),
 }
-"""
-
-Rates = tuple[float, ...]  # tokens a second in each of TESTS
 
 
-def baseline_rates(binaries: Path, clock: Path, gguf: Path, flash: str, rounds: int) -> Rates:
-    def best(speed: str, context: int, batch: int, repeats: int) -> float:
-        # It prefills one prompt, and gives each sequence its own copy of the KV (-pps -no-kvu).
-        options = (
-            f"-t 1 -tb 1 -fa {flash} -pps -no-kvu -c {batch * (context + 256)} -npp {context} "
-            f"-ntg {DECODE_STEPS} -npl {','.join([str(batch)] * repeats)} --output-format jsonl"
-        )
-        command = [str(binaries / "llama-batched-bench"), "-m", str(gguf), *options.split()]
-        env = os.environ | {"LD_PRELOAD": str(clock)}
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-        if done.returncode or not lines:
-            raise SystemExit(f"llama-batched-bench failed:\n{done.stderr[-2000:]}")
-        return float(max(line[speed] for line in lines))
-
-    return (
-        best("speed_pp", PREFILL_TOKENS, 1, rounds),
-        best("speed_tg", LONG_CONTEXT, BATCH, 1),
-        best("speed_tg", DECODE_CONTEXT, 1, rounds),
+def peer_rate(binaries: Path, gguf: Path, test: Test, flash: str) -> float:
+    """It prefills one prompt, and gives each sequence its own copy of the KV (-pps -no-kvu)."""
+    threads, batch = torch.get_num_threads(), max(1, test.decoders)
+    options = (
+        f"-t {threads} -tb {threads} -fa {flash} -pps -no-kvu -c {batch * (test.context + 128)} "
+        f"-npp {test.context} -ntg {DECODE_STEPS if test.decoders else 1} -npl {batch} "
+        "--output-format jsonl"
     )
+    command = [str(binaries / "llama-batched-bench"), "-m", str(gguf), *options.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    if done.returncode or not lines:
+        raise SystemExit(f"llama-batched-bench failed:\n{done.stderr[-2000:]}")
+    return float(lines[0]["speed_tg" if test.decoders else "speed_pp"])
 
 
-def long_decode_rate(runner: ModelRunner, prompt: list[int]) -> float:
-    """As in llama.cpp's run, each sequence reads its own copy of one prompt's KV."""
-    request, length = Request("long", [], [], 1), LONG_CONTEXT // BLOCK_SIZE + 1
-    tables = [list(range(index * length, (index + 1) * length)) for index in range(BATCH)]
-    runner.run(Step([Span(request, prompt, 0, tables[0], samples=False)]))
-    for table in tables[1:]:
-        runner.kv.write_blocks(table, runner.kv.read_blocks(tables[0]))
-
-    def decode() -> None:
-        for step in range(DECODE_STEPS):
-            spans = [Span(request, [prompt[step]], len(prompt) + step, t, True) for t in tables]
-            runner.run(Step(spans))
-
-    return BATCH * DECODE_STEPS / engine.best_seconds(decode, 1)
-
-
-def our_rates(runner: ModelRunner, rounds: int) -> Rates:
-    prompt = random.Random(0).choices(range(runner.architecture.vocab_size), k=LONG_CONTEXT)
-    start = partial(engine.engine_steps, runner, BATCH_TOKENS["cpu"])
-    prefill = min(engine.cpu_seconds(start([prompt[:PREFILL_TOKENS]])) for _ in range(rounds))
-    steps = start([prompt[:DECODE_CONTEXT]])
-    next(steps)
-    decode = min(engine.cpu_seconds(steps, DECODE_STEPS) for _ in range(rounds))
-    return PREFILL_TOKENS / prefill, long_decode_rate(runner, prompt), DECODE_STEPS / decode
+def our_rates(runner: ModelRunner, test: Test) -> Iterator[float]:
+    """Yield a rate for each round. It includes scheduling and sampling, which the peer's lacks."""
+    rng, vocabulary = random.Random(0), range(runner.architecture.vocab_size)
+    prompts = [rng.choices(vocabulary, k=test.context) for _ in range(max(1, test.decoders))]
+    num_blocks = len(prompts) * (test.context // BLOCK_SIZE + 4)
+    runner.allocate(num_blocks, BLOCK_SIZE)
+    for block in range(num_blocks):  # Memory that was never written is all one page of zeros.
+        runner.kv.write_blocks([block], runner.kv.read_blocks([block]).normal_())
+    while True:
+        state = ReplicaState(BlockHasher(BLOCK_SIZE), CacheOptions(), num_blocks, Bookkeeping())
+        step_tokens = test.decoders * test.context or BATCH_TOKENS["cpu"]
+        scheduler = Scheduler(state, Limits(len(prompts), step_tokens))
+        for index, prompt in enumerate(prompts):
+            length = DECODE_STEPS + 1 if test.decoders else 1
+            scheduler.add(Request(str(index), prompt, state.hasher.hash(prompt), length), 0)
+        if test.decoders:  # Their prompts are not timed, so the random KV stands for them.
+            scheduler.commit(scheduler.plan(0), [Result([0]) for _ in prompts], 0)
+        began = time.perf_counter()
+        while (step := scheduler.plan(0)).spans:
+            scheduler.commit(step, runner.run(step), 0)
+        yield (test.decoders * DECODE_STEPS or test.context) / (time.perf_counter() - began)
 
 
-def limits(runner: ModelRunner, gflops: float, gigabytes: float) -> Rates:
-    """The rates at which either arithmetic or memory would be fully used."""
+def limit(runner: ModelRunner, weight_bytes: int, test: Test, rates: machine.Arithmetic) -> float:
+    """The rate at which either arithmetic or memory would be fully used."""
     arch = runner.architecture
+    attention = 4 * arch.num_layers * arch.num_heads * arch.head_size * test.context
+    if not test.decoders:
+        return 1 / (engine.prefill_flops(arch) / rates.products + attention / 2 / rates.floats)
     weights = arch.num_layers * sum(engine.layer_weights(arch)) + arch.vocab_size * arch.hidden_size
-    flops_per_key = 4 * arch.num_layers * arch.num_heads * arch.head_size
-
-    def decode(batch: int, context: int) -> float:
-        flops = batch * (2 * weights + context * flops_per_key)
-        traffic = 2 * weights + batch * context * runner.kv_bytes_per_token
-        return batch * 1e9 / max(flops / gflops, traffic / gigabytes)
-
-    prefill = gflops * 1e9 / (engine.prefill_flops(arch) + PREFILL_TOKENS / 2 * flops_per_key)
-    return prefill, decode(BATCH, LONG_CONTEXT), decode(1, DECODE_CONTEXT)
+    traffic = weight_bytes / test.decoders + test.context * runner.kv_bytes_per_token
+    arithmetic = 2 * weights / rates.products + attention / rates.floats
+    return 1 / max(arithmetic, traffic / machine.memory_rate())
 
 
-def memory_gigabytes() -> float:
-    """Return the GB/s at which torch reads more memory than any cache holds."""
-    data = torch.ones(1 << 14, 1 << 13)
-    reads = data.sum, partial(torch.mv, data, data[0])
-    return data.nbytes / min(engine.best_seconds(read, 5) for read in reads) / 1e9
-
-
-def print_row(name: str, values: Rates, form: str = "{:.1f}") -> None:
-    print(f"| {name} | {' | '.join(map(form.format, values))} |", flush=True)
-
-
-def ratios(ours: Rates, others: Rates) -> Rates:
-    return tuple(a / b for a, b in zip(ours, others, strict=True))
-
-
-@torch.inference_mode()
-def compare(model_dir: Path, binaries: Path, ggufs: list[Path], rounds: int) -> None:
-    print(f"{engine.cpu_name()}\n\n| Tokens a second | {' | '.join(TESTS)} |\n|---|---|---|---|")
-    baselines = []
-    with tempfile.TemporaryDirectory() as folder:
-        clock = Path(folder, "clock.so")
-        build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", str(clock)]
-        subprocess.run(build, input=CPU_CLOCK, text=True, check=True)
-        for gguf, flash in itertools.product(ggufs, ("on", "off")):
-            baselines.append(baseline_rates(binaries, clock, gguf, flash, rounds))
-            print_row(f"llama.cpp, {gguf.stem}, flash attention {flash}", baselines[-1])
+def compare(binaries: Path, gguf: Path, tests: list[Test], rounds: int) -> None:
+    model_dir = engine.find_model(str(gguf))
     runner = ModelRunner(model_dir, "cpu")
-    runner.allocate(NUM_BLOCKS, BLOCK_SIZE)
-    ours = our_rates(runner, rounds)
-    print_row(f"warmslot, auto ({runner.dtype})", ours)
-    best = tuple(map(max, zip(*baselines, strict=True)))
-    print_row("warmslot over llama.cpp's best", ratios(ours, best), "{:.2f}x")
-    gflops, gigabytes = engine.product_gflops(), memory_gigabytes()
-    limit = limits(runner, gflops, gigabytes)
-    print_row(f"Limit at {gflops:.0f} GFLOP/s and {gigabytes:.1f} GB/s", limit)
-    print_row("warmslot over the limit", ratios(ours, limit), "{:.0%}")
+    weights = Weights(model_dir)
+    weight_bytes = sum(file.stat().st_size for file in weights.files)
+    rates = machine.arithmetic(weights.is_quantised)
+    for test in tests:
+        peer, ours, rows = partial(peer_rate, binaries, gguf, test), our_rates(runner, test), []
+        first, flash = max((peer(flash), flash) for flash in ("off", "on"))
+        for index in range(rounds):
+            theirs, rate = peer(flash) if index else first, next(ours)
+            share = rate / limit(runner, weight_bytes, test, rates)
+            rows.append((theirs, rate, rate / theirs, share))
+        theirs, rate, ratio, share = map(median, zip(*rows, strict=True))
+        low, high = (pick(row[2] for row in rows) for pick in (min, max))
+        print(
+            f"| {gguf.stem} | {torch.get_num_threads()} | {test.name} | {theirs:.1f} ({flash}) "
+            f"| {rate:.1f} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {share:.0%} |",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", type=Path, help="the folder that holds llama-batched-bench")
-    parser.add_argument("gguf", type=Path, nargs="+", help="the same model, converted")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("gguf", type=Path, nargs="+")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--tests", nargs="+", choices=TESTS, default=list(TESTS))
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 101), metavar="1..100")
     args = parser.parse_args()
     for path in (args.binaries / "llama-batched-bench", *args.gguf):
         if not path.is_file():
             parser.error(f"{path} does not exist")
-    torch.set_num_threads(1)
-    compare(engine.find_model(args.model), args.binaries, args.gguf, args.rounds)
+    print(f"{machine.cpu_name()}\n")
+    print(
+        "| File | Threads | Tokens a second | llama.cpp (flash) | warmslot | Ratio | Of the limit |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for gguf in args.gguf:
+        for threads in args.threads:
+            torch.set_num_threads(threads)
+            compare(args.binaries, gguf, [TESTS[name] for name in args.tests], args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 """Agent dialogues over HTTP, beside llama.cpp's server.
 
-python -m benchmarks.llama_server DATA --llama-server PATH --gguf FILE...
+python -m benchmarks.llama_server DATA --llama-server PATH --gguf FILE
+
+Both serve the same file, and sample at their default temperature. They race twice: with speculation
+off in both, and with it on in both.
 """
 
 import argparse
@@ -12,7 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.server import MODEL, Server, free_port, run_server, serve_run
+from benchmarks.server import Server, free_port, run_server, serve_run
 from deployments.replay.bench import Json, Workload, replay
 from deployments.replay.readers import read_dialogues
 from deployments.startup.machine import count_cores
@@ -41,7 +44,10 @@ def measure(name: str, server: Server, dialogues: Sequence[Json], workload: Work
     samples = outcome.samples
     prompt, output = sum(s.prompt_tokens for s in samples), sum(s.output_tokens for s in samples)
     cached = sum(s.cached_tokens for s in samples) / prompt
-    print(f"| {name} | {seconds:.1f} | {len(samples)} | {prompt} | {cached:.1%} | {output} |")
+    print(
+        f"| {name} | {seconds:.1f} | {len(samples)} | {prompt} | {cached:.1%} | {output} |",
+        flush=True,
+    )
     return seconds
 
 
@@ -49,39 +55,42 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--llama-server", type=Path, required=True)
-    parser.add_argument("--gguf", type=Path, nargs="+", required=True, help="the same model")
+    parser.add_argument("--gguf", type=Path, required=True)
     parser.add_argument(
         "--flags",
         nargs="+",
         default=["--flash-attn on", "--flash-attn off"],
-        help="sets of llama-server's options, each quoted: every file is tried with every set",
+        help="sets of llama-server's options, each quoted: the fastest set counts",
     )
-    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dialogues", type=int, default=8)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--max-tokens", type=int, default=32)
     args = parser.parse_args()
-    for path in (args.data, args.llama_server, *args.gguf):
+    for path in (args.data, args.llama_server, args.gguf):
         if not path.is_file():
             parser.error(f"{path} is not a file")
     dialogues = read_dialogues(args.data)[: args.dialogues]
     workload = Workload(
-        args.dialogues, args.turns, args.max_tokens, ignore_eos=True, flatten_tools=True
+        args.dialogues,
+        args.turns,
+        args.max_tokens,
+        ignore_eos=True,
+        flatten_tools=True,
+        is_greedy=False,
     )
     print("| Server | Seconds | Requests | Prompt tokens | Cached | Output tokens |")
     print("|---|---|---|---|---|---|")
-    baselines = {}
-    for gguf in args.gguf:
+    binary, gguf, ratios = args.llama_server.absolute(), args.gguf.absolute(), {}
+    for speculation, more in (("off", ""), ("on", " --spec-default")):
+        seconds = []
         for flags in args.flags:
-            name = f"llama-server, {gguf.name} {flags}"
-            with start_peer(
-                args.llama_server.absolute(), gguf.absolute(), args.dialogues, flags
-            ) as server:
-                baselines[name] = measure(name, server, dialogues, workload)
-    with serve_run(model=args.model) as server:
-        ours = measure("warmslot", server, dialogues, workload)
-    best = min(baselines, key=baselines.__getitem__)
-    print(f"\nwarmslot takes {ours / baselines[best]:.2f} of the time of the best baseline: {best}")
+            with start_peer(binary, gguf, args.dialogues, flags + more) as server:
+                seconds.append(measure(f"llama-server {flags}{more}", server, dialogues, workload))
+        with serve_run(model=gguf, speculation=speculation) as server:
+            ours = measure(f"warmslot, speculation {speculation}", server, dialogues, workload)
+        ratios[speculation] = min(seconds) / ours
+    for speculation, ratio in ratios.items():
+        print(f"\nWith speculation {speculation}, warmslot is {ratio:.2f} times as fast.")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ class Workload:
     flatten_tools: bool = False
     model: str | None = None
     timeout_s: float = 600
+    is_greedy: bool = True  # If not, the server samples as it does by default.
 
 
 @dataclass
@@ -61,7 +62,9 @@ def turns_of(dialogue: Json, workload: Workload) -> list[Json]:
     ends = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
     if not ends or dialogue.get("is_request"):
         ends = [len(messages)]
-    body: Json = {"max_tokens": workload.max_tokens, "temperature": 0}
+    body: Json = {"max_tokens": workload.max_tokens}
+    if workload.is_greedy:
+        body["temperature"] = 0
     if workload.ignore_eos:  # Not OpenAI's, so it is sent only when asked for.
         body["ignore_eos"] = True
     if workload.flatten_tools:

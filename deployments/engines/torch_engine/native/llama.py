@@ -37,6 +37,7 @@ class NativeModel:
         fields = {name: getattr(arch, name) for name in sizes} | packed.model
         self._model = self._ffi.new("Model *", fields)
         self._model.layers, self._model.magnitude = self._layers, arch.rope.magnitude
+        self._job_tokens = max(1, self._c.JOB_LANES * arch.num_kv_heads // arch.num_heads)
         self._logits_size = arch.vocab_size + -arch.vocab_size % library.lanes
         self._scratch: Pointer = b""
 
@@ -44,10 +45,13 @@ class NativeModel:
         """Write the spans' KV, and return the hidden state of each span's outputs."""
         arch, ffi = self._arch, self._ffi
         batch = Batch(spans, kv, arch.vocab_size)
-        body = {w: Plan(batch, kv.block_size, w, False) for w in set(arch.windows[:-1])}
+        body = {
+            w: Plan(batch, kv.block_size, self._job_tokens, w, False)
+            for w in set(arch.windows[:-1])
+        }
         last = body.get(arch.windows[-1])
         if last is None or len(batch.kept) < len(batch.tokens):
-            last = Plan(batch, kv.block_size, arch.windows[-1], True)
+            last = Plan(batch, kv.block_size, self._job_tokens, arch.windows[-1], True)
         address = kv.address(arch.num_layers, arch.num_kv_heads, arch.head_size, self.kv_dtype)
         fields = {  # These own the arrays until the call has ended.
             "num_tokens": len(batch.tokens),

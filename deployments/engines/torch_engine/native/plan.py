@@ -12,8 +12,8 @@ from typing import NamedTuple
 from deployments.engines.torch_engine.batch import Batch, Placed
 from deployments.engines.torch_engine.native.library import declarations
 
-_PREFILL_TOKENS = 32  # in a job
-_DECODE_KEYS = 1024  # in a job
+_KEYS_FOR_ONE = 256  # in a job of one query, which takes all its heads and so only one thread
+_KEYS_FOR_MANY = 1024  # in a job of drafts, or of decoders behind the same prefix
 _MIN_SHARED_KEYS = 64  # Fewer are not worth a job.
 
 
@@ -41,8 +41,9 @@ class Decoder(NamedTuple):
 
 class Plan:
     def __init__(
-        self, batch: Batch, block_size: int, window: int | None, only_outputs: bool
+        self, batch: Batch, block_size: int, job_tokens: int, window: int | None, only_outputs: bool
     ) -> None:
+        """A prompt gets a job for each `job_tokens` of its tokens."""
         self.jobs: list[Job] = []
         self.queries: list[Query] = []
         self._block_size = block_size
@@ -51,7 +52,7 @@ class Plan:
             skipped = placed.count - placed.span.num_outputs if only_outputs else 0
             queries = _queries(placed, skipped, window)
             if len(placed.span.tokens) > 1:
-                self._add_prefill(placed, queries)
+                self._add_prefill(placed, queries, job_tokens)
             elif queries:
                 decoders.append(Decoder(placed, queries))
         if window is None:
@@ -78,15 +79,16 @@ class Plan:
         self.jobs.append(Job(len(self.queries), len(queries), table, first, end))
         self.queries += queries
 
-    def _add_prefill(self, placed: Placed, queries: list[Query]) -> None:
+    def _add_prefill(self, placed: Placed, queries: list[Query], size: int) -> None:
         # The longest jobs go first, so that threads finish together.
-        for start in reversed(range(0, len(queries), _PREFILL_TOKENS)):
-            tile = queries[start : start + _PREFILL_TOKENS]
+        for start in reversed(range(0, len(queries), size)):
+            tile = queries[start : start + size]
             self._add_job(tile, placed.table, tile[0].first, tile[-1].end)
 
     def _add_range(self, queries: Sequence[Query], table: int, first: int, end: int) -> None:
-        for start in range(first, end, _DECODE_KEYS):
-            self._add_job(queries, table, start, min(end, start + _DECODE_KEYS))
+        size = _KEYS_FOR_ONE if len(queries) == 1 else _KEYS_FOR_MANY
+        for start in range(first, end, size):
+            self._add_job(queries, table, start, min(end, start + size))
 
     def _add_rest(self, decoder: Decoder, first: int) -> None:
         placed = decoder.placed

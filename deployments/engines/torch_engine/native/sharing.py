@@ -27,7 +27,7 @@ class SharedMemory:
     """The first process to ask for a key calls `fill`, and the others wait for it."""
 
     def __init__(self, key: str, fill: Fill) -> None:
-        with _open_shared(key, fill) as file:
+        with _open_filled(key, fill) as file:
             self.size = size = os.fstat(file.fileno()).st_size
             # Only whole, aligned huge pages count, and Python cannot choose where a file goes.
             self._pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -52,46 +52,47 @@ def _map_at(address: int, size: int, descriptor: int) -> None:
         raise OSError(get_errno(), "cannot map the packed weights")
 
 
-@contextlib.contextmanager
-def _open_shared(key: str, fill: Fill) -> Iterator[IO[bytes]]:
-    if not hasattr(os, "memfd_create"):
-        with tempfile.TemporaryFile() as private:
-            fill(private)
-            private.flush()
-            yield private
-        return
-    with _open_oldest(f"warmslot-{key}-") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+def _open_filled(key: str, fill: Fill) -> IO[bytes]:
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes]
         try:
-            # The seal says that it is whole. Without one, whoever began to fill it has failed.
-            if not fcntl.fcntl(file, fcntl.F_GET_SEALS):
-                file.truncate(0)
-                fill(file)
-                file.flush()
+            file = stack.enter_context(_open_oldest(f"warmslot-{key}-"))
+        except (AttributeError, OSError):  # This is not Linux, or a sandbox forbids it.
+            file = stack.enter_context(tempfile.TemporaryFile())
+            fill(file)
+            file.flush()
+        else:
+            _fill_once(file, fill)
+        stack.pop_all()
+    return file
+
+
+def _fill_once(file: IO[bytes], fill: Fill) -> None:
+    """A seal says that the file is whole. Without one, whoever began to fill it has failed."""
+    fcntl.flock(file, fcntl.LOCK_EX)
+    try:
+        if not fcntl.fcntl(file, fcntl.F_GET_SEALS):
+            with _link_to(file).open("wb") as writer:
+                fill(writer)
+                writer.flush()
                 seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
-                fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)
-        # Older kernels refuse to share a sealed file that is open for writing.
-        with _reopen(file) as readable:
-            yield readable
+                fcntl.fcntl(writer, fcntl.F_ADD_SEALS, seals)
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _open_oldest(prefix: str) -> IO[bytes]:
     """Offer a new file before looking, so that processes that start together agree on one."""
     name = f"{prefix}{time.monotonic_ns():020}"
-    own = os.fdopen(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")
-    for target, link in sorted(_open_files(f"/memfd:{prefix}")):
-        if target.startswith(f"/memfd:{name}"):
-            break
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # It may have ended.
-            older = stack.enter_context(link.open("r+b"))
-            is_same = str(Path(f"/proc/self/fd/{older.fileno()}").readlink()) == target
-            if is_same and os.fstat(older.fileno()).st_uid == os.geteuid():
-                stack.pop_all()
-                own.close()
-                return older
-    return own
+    with os.fdopen(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "rb") as own:
+        for target, link in sorted(_open_files(f"/memfd:{prefix}")):
+            with contextlib.suppress(OSError):  # Its holder may have closed it since.
+                file = link.open("rb")
+                is_same = str(_link_to(file).readlink()) == target
+                if is_same and os.fstat(file.fileno()).st_uid == os.geteuid():
+                    return file
+                file.close()
+        return _link_to(own).open("rb")
 
 
 def _open_files(prefix: str) -> Iterator[tuple[str, Path]]:
@@ -103,5 +104,5 @@ def _open_files(prefix: str) -> Iterator[tuple[str, Path]]:
                         yield target, link
 
 
-def _reopen(file: IO[bytes]) -> IO[bytes]:
-    return Path(f"/proc/self/fd/{file.fileno()}").open("rb")
+def _link_to(file: IO[bytes]) -> Path:
+    return Path(f"/proc/self/fd/{file.fileno()}")

@@ -59,7 +59,7 @@ class _RandomWeights(Weights):
 
 @torch.inference_mode()
 def matches_torch(library: Library, is_quantised: bool) -> bool:
-    cases = [("float16", None), ("bfloat16", None)]
+    cases: list[tuple[str, str | None]] = [("float16", None), ("bfloat16", None)]
     if is_quantised:
         cases += [("float16", "Q8_0"), ("float16", "Q4_0")]
     for dtype, format in cases:

@@ -2,6 +2,7 @@
 // The kernels trust every index in these structs, and Python checks them all.
 
 #define MAX_HEAD_SIZE 256
+#define JOB_LANES 192  // the heads of all its queries that a job serves in one pass over the keys
 
 typedef uint16_t half;  // the bits of a float16 or a bfloat16
 

@@ -2,11 +2,21 @@
 //
 // Each lane is one head of one token. Keys and values are then only ever broadcast, so the cache's
 // rows need no transposing, and the softmax needs no sums across lanes.
+//
+// Both products are of 16-bit integers, two to a lane, which x86 does twice as fast as floats. That
+// rounds a key about as finely as float16 rounds its larger elements. No sum can overflow: queries
+// and keys are scaled by their length, and a chunk's weights by their total.
+#include <math.h>
+
 #include "attention.h"
 
 #define VECTORS 3  // in a bundle
 #define BUNDLE (VECTORS * LANES)
-#define MAX_BUNDLES (96 / BUNDLE)  // that share each widened chunk
+#define MAX_BUNDLES (JOB_LANES / BUNDLE)  // that share each rounded chunk
+#define FULL 32760.0f                     // what the largest number is scaled to
+#define TINY 1e-30f                       // keeps a divisor from being zero
+
+typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
 
 typedef struct {
     int lanes, vectors;
@@ -14,29 +24,95 @@ typedef struct {
     int any_first, any_end;  // and none sees any outside these.
     ivec first[VECTORS], end[VECTORS];
     uvec tree[VECTORS];
-    vec peak[VECTORS], total[VECTORS];
-    vec queries[MAX_HEAD_SIZE][VECTORS], weighted[MAX_HEAD_SIZE][VECTORS];
+    vec scale[VECTORS], peak[VECTORS], total[VECTORS];
+    uvec queries[MAX_HEAD_SIZE / 2][VECTORS];
+    vec weighted[MAX_HEAD_SIZE][VECTORS];
 } Bundle;
 
 typedef struct {
     int first, count, size;
     const half *next[CHUNK];  // the rows of the following chunk
     int key, value;           // where this group's are in a row
-    _Alignas(CACHE_LINE) float keys[CHUNK * MAX_HEAD_SIZE], values[CHUNK * MAX_HEAD_SIZE];
+    float key_scales[CHUNK], value_scale;
+    _Alignas(CACHE_LINE) uint32_t keys[CHUNK * MAX_HEAD_SIZE / 2];  // [keys, pairs of elements]
+    uint32_t values[CHUNK / 2 * MAX_HEAD_SIZE];                     // [pairs of keys, elements]
 } Chunk;
 
-// out[r] = out[r] * shrink + the sum over i of scalars[r * row_step + i * step] * lanes[i]
-INLINE void combine(vec out[][VECTORS], const vec *shrink, const float *scalars, size_t row_step,
-                    size_t step, vec lanes[][VECTORS], int depth, int rows, int vectors) {
-    vec sums[8][VECTORS];
-    EACH(r, rows) EACH(v, vectors) sums[r][v] = shrink ? out[r][v] * shrink[v] : splat(0);
-#pragma GCC unroll 2
-    for (int i = 0; i < depth; i++, scalars += step) {
-        EACH(r, rows) EACH(v, vectors) {
-            sums[r][v] = add_product(sums[r][v], lanes[i][v], splat(scalars[r * row_step]));
+INLINE void store_shorts(uint32_t *pairs, int index, vec x) {
+    shorts narrow = __builtin_convertvector((ivec)(x + ROUNDER), shorts);
+    memcpy(pairs + index / 2, &narrow, sizeof narrow);
+}
+
+INLINE uvec pair_up(vec first, vec second) {
+    return ((uvec)(first + ROUNDER) & 0xffff) | (uvec)(second + ROUNDER) << 16;
+}
+
+// Return the scale.
+INLINE float round_query(const float *query, int size, uint32_t *pairs) {
+    vec squares = splat(TINY);
+    for (int d = 0; d < size; d += LANES) squares += load(query + d) * load(query + d);
+    float length = sqrtf(sum_lanes(squares)), factor = FULL / length;
+    for (int d = 0; d < size; d += LANES) store_shorts(pairs, d, load(query + d) * factor);
+    return length * (1 / FULL);
+}
+
+INLINE void round_keys(Chunk *c, const half *const rows[CHUNK]) {
+    float factors[CHUNK];
+    for (int k = 0; k < CHUNK; k += 4) {
+        vec squares[4] = {0};
+        for (int d = 0; d < c->size; d += LANES) {
+            EACH(i, 4) {
+                vec key = load_float16(rows[k + i] + c->key + d);
+                squares[i] += key * key;
+            }
+        }
+        four_floats sums = sum_four(squares[0], squares[1], squares[2], squares[3]);
+        memcpy(c->key_scales + k, &sums, sizeof sums);
+    }
+    for (int k = 0; k < CHUNK; k++) {
+        c->key_scales[k] = sqrtf(c->key_scales[k] + TINY) * (1 / FULL);
+        factors[k] = 1 / c->key_scales[k];
+    }
+    for (int k = 0, size = c->size; k < CHUNK; k++) {
+        const half *key = rows[k] + c->key;
+        for (int d = 0; d < size; d += LANES) {
+            store_shorts(c->keys + k * size / 2, d, load_float16(key + d) * factors[k]);
         }
     }
-    EACH(r, rows) EACH(v, vectors) out[r][v] = sums[r][v];
+}
+
+INLINE void round_values(Chunk *c, const half *const rows[CHUNK]) {
+    const int size = c->size, at = c->value;
+    vec peaks[4] = {splat(TINY)};
+    for (int k = 0; k < CHUNK; k += 4) {
+        for (int d = 0; d < size; d += LANES) {
+            EACH(i, 4) peaks[i] = larger(peaks[i], absolute(load_float16(rows[k + i] + at + d)));
+        }
+    }
+    float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+    float factor = FULL / peak;
+    c->value_scale = peak * (1 / FULL);
+    for (int k = 0; k < CHUNK; k += 2) {
+        const half *first = rows[k] + at, *second = rows[k + 1] + at;
+        for (int d = 0; d < size; d += LANES) {
+            uvec pairs = pair_up(load_float16(first + d) * factor, load_float16(second + d) * factor);
+            *(uvec *)(c->values + k / 2 * size + d) = pairs;
+        }
+    }
+}
+
+// out[r] = the sum over i of pairs[r * row_step + i * step] . lanes[i]
+INLINE void combine(vec out[][VECTORS], const uint32_t *pairs, size_t row_step, size_t step,
+                    uvec lanes[][VECTORS], int depth, int rows, int vectors) {
+    ivec sums[8][VECTORS];
+    EACH(r, rows) EACH(v, vectors) sums[r][v] = (ivec){0};
+#pragma GCC unroll 1
+    for (int i = 0; i < depth; i++, pairs += step) {
+        EACH(r, rows) EACH(v, vectors) {
+            sums[r][v] = add_short_dot(sums[r][v], lanes[i][v], splat_quad(pairs + r * row_step));
+        }
+    }
+    EACH(r, rows) EACH(v, vectors) out[r][v] = to_float(sums[r][v]);
 }
 
 INLINE void hide_unseen(const Bundle *b, const Chunk *c, vec scores[][VECTORS], int vectors) {
@@ -52,31 +128,48 @@ INLINE void hide_unseen(const Bundle *b, const Chunk *c, vec scores[][VECTORS], 
 }
 
 INLINE void attend_chunk(Bundle *b, const Chunk *c, bool fetches, int vectors) {
-    const int rows = vectors == 1 || REGISTERS == 32 ? 8 : 4, size = c->size;
-    vec scores[CHUNK][VECTORS], shrink[VECTORS];
+    const int rows = vectors == 1 || REGISTERS == 32 ? 8 : 4, size = c->size, pairs = size / 2;
+    vec scores[CHUNK][VECTORS];
     for (int k = 0; k < CHUNK; k += rows) {
         if (fetches) EACH(r, rows) prefetch(c->next[k + r] + c->key, size * sizeof(half));
-        combine(scores + k, NULL, c->keys + k * size, size, 1, b->queries, size, rows, vectors);
+        vec sums[8][VECTORS];
+        combine(sums, c->keys + k * pairs, pairs, 1, b->queries, pairs, rows, vectors);
+        EACH(r, rows) EACH(v, vectors) {
+            scores[k + r][v] = sums[r][v] * c->key_scales[k + r] * b->scale[v];
+        }
     }
     if (c->count < CHUNK || c->first < b->all_first || c->first + CHUNK > b->all_end) {
         hide_unseen(b, c, scores, vectors);
     }
 
-    vec peak[VECTORS], total[VECTORS];
+    vec peak[VECTORS], total[VECTORS] = {0}, shrink[VECTORS], scale[VECTORS], factor[VECTORS];
     EACH(v, vectors) peak[v] = b->peak[v];
     for (int k = 0; k < CHUNK; k++) EACH(v, vectors) peak[v] = larger(peak[v], scores[k][v]);
-    EACH(v, vectors) {
-        shrink[v] = power_of_two(b->peak[v] - peak[v]);
-        total[v] = b->total[v] * shrink[v];
-    }
     for (int k = 0; k < CHUNK; k++) {
         if (fetches) prefetch(c->next[k] + c->value, size * sizeof(half));
         EACH(v, vectors) total[v] += scores[k][v] = power_of_two(scores[k][v] - peak[v]);
     }
-    EACH(v, vectors) b->peak[v] = peak[v], b->total[v] = total[v];
+    EACH(v, vectors) {
+        shrink[v] = power_of_two(b->peak[v] - peak[v]);
+        b->peak[v] = peak[v];
+        b->total[v] = b->total[v] * shrink[v] + total[v];
+        factor[v] = FULL / (total[v] + TINY);
+        scale[v] = total[v] * (c->value_scale / FULL);
+    }
 
+    uvec weights[CHUNK / 2][VECTORS];
+    for (int k = 0; k < CHUNK; k += 2) {
+        EACH(v, vectors) {
+            weights[k / 2][v] = pair_up(scores[k][v] * factor[v], scores[k + 1][v] * factor[v]);
+        }
+    }
     for (int d = 0; d < size; d += rows) {
-        combine(b->weighted + d, shrink, c->values + d, 1, size, scores, CHUNK, rows, vectors);
+        vec sums[8][VECTORS];
+        combine(sums, c->values + d, 1, size, weights, CHUNK / 2, rows, vectors);
+        EACH(r, rows) EACH(v, vectors) {
+            vec *weighted = &b->weighted[d + r][v];
+            *weighted = *weighted * shrink[v] + sums[r][v] * scale[v];
+        }
     }
 }
 
@@ -93,7 +186,9 @@ static void open_bundle(Bundle *b, const Attention *a, const Job *job, int kv_he
         int source = lane + min(i, b->lanes - 1), index = job->query + source / group;
         const Query *query = &a->plan->queries[index];
         const float *head = query_of(a, index, kv_head * group + source % group);
-        for (int d = 0; d < size; d++) ((float *)b->queries[d])[i] = head[d];
+        uint32_t pairs[MAX_HEAD_SIZE / 2];
+        b->scale[i / LANES][i % LANES] = round_query(head, size, pairs);
+        for (int d = 0; d < size / 2; d++) ((uint32_t *)b->queries[d])[i] = pairs[d];
         b->first[i / LANES][i % LANES] = query->first;
         b->end[i / LANES][i % LANES] = query->end;
         b->tree[i / LANES][i % LANES] = query->tree;
@@ -119,19 +214,14 @@ static void close_bundle(const Bundle *b, const Attention *a, const Job *job, in
 static void attend_bundles(Bundle *bundles, int count, const Attention *a, const Job *job,
                            int kv_head) {
     Chunk c;
-    int size = c.size = a->model->head_size;
-    c.key = kv_head * size;
-    c.value = (a->model->num_kv_heads + kv_head) * size;
+    c.size = a->model->head_size;
+    c.key = kv_head * c.size;
+    c.value = (a->model->num_kv_heads + kv_head) * c.size;
     find_rows(a, job, job->first, c.next);
     for (c.first = job->first; c.first < job->end; c.first += CHUNK) {
         c.count = job->end - c.first;
-        for (int k = 0; k < CHUNK; k++) {
-            const half *key = c.next[k] + c.key, *value = c.next[k] + c.value;
-            for (int d = 0; d < size; d += LANES) {
-                store(c.keys + k * size + d, load_float16(key + d));
-                store(c.values + k * size + d, load_float16(value + d));
-            }
-        }
+        round_keys(&c, c.next);
+        round_values(&c, c.next);
         find_rows(a, job, c.first + CHUNK, c.next);
         for (Bundle *b = bundles; b < bundles + count; b++) {
             if (c.first >= b->any_end || c.first + CHUNK <= b->any_first) continue;

@@ -12,8 +12,7 @@ static void read_run(const char *panel, int output, int first, Format format, fl
     Run run = {0};
     unpack(&run, block_at(start, output % PANEL / LANES, format), first % traits->inputs / RUN, format);
     for (int i = 0; i < RUN; i++) {
-        uint8_t byte = run.quants[i / 4][lane] >> i % 4 * 8;
-        int quant = BYTE_OFFSET ? byte : (int8_t)byte;
+        int8_t quant = run.quants[i / 4][lane] >> i % 4 * 8;
         row[first + i] = run.scales[i >= traits->group][lane] * (quant - traits->offset) - run.min[lane];
     }
 }

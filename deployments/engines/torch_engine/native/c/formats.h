@@ -14,7 +14,7 @@ static const Traits TRAITS[] = {
     //    inputs, bytes, halves_at, halves, bits, offset, group, has_min
     [F16] = {1, 2, 0, 1},
     [BF16] = {2, 4, 0, 0},
-    [Q8_0] = {32, 34, 0, 1, 8, BYTE_OFFSET, 32},
+    [Q8_0] = {32, 34, 0, 1, 8, 0, 32},
     [Q4_0] = {32, 18, 0, 1, 4, 8, 32},
     [Q5_0] = {32, 22, 0, 1, 5, 16, 32},
     [Q4_K] = {256, 144, 0, 2, 4, 0, 32, true},
@@ -52,7 +52,7 @@ INLINE uvec bits_of(Block block, int word, int from, int count) {
 
 // A run of inputs, for a vector of outputs.
 typedef struct {
-    uvec quants[QUADS];
+    uvec quants[2 * QUADS];  // The second half is room for `prepare_bytes`.
     vec scales[2], min;  // a scale for each group
 } Run;
 
@@ -78,7 +78,7 @@ INLINE void unpack(Run *run, Block block, int index, Format format) {
     run->scales[0] = half_of(block, 0);
     switch (format) {
     case Q8_0:
-        EACH(q, QUADS) run->quants[q] = word_of(block, q) ^ 0x01010101u * BYTE_OFFSET;
+        EACH(q, QUADS) run->quants[q] = word_of(block, q);
         break;
     case Q4_0:
         unpack_nibbles(run, block, 0);

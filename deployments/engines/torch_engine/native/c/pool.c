@@ -9,6 +9,7 @@
 #include "kernels.h"
 
 #define PATIENCE 400  // rounds of `wait_a_little` before a helper sleeps: under a millisecond
+#define STACK_BYTES (8 << 20)  // Attention needs more than some systems give by default.
 
 static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER, bed = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t alarm_bell = PTHREAD_COND_INITIALIZER;
@@ -54,12 +55,20 @@ static void *help(void *argument) {
     return NULL;
 }
 
+static bool start_helper(intptr_t rank) {
+    pthread_t thread;
+    pthread_attr_t options;
+    if (pthread_attr_init(&options)) return false;
+    pthread_attr_setstacksize(&options, STACK_BYTES);
+    pthread_attr_setdetachstate(&options, PTHREAD_CREATE_DETACHED);
+    bool has_started = !pthread_create(&thread, &options, help, (void *)rank);
+    pthread_attr_destroy(&options);
+    return has_started;
+}
+
 static void call_helpers(int count) {
     helpers_wanted = count;
-    for (pthread_t thread; helpers_started < count; helpers_started++) {
-        if (pthread_create(&thread, NULL, help, (void *)(intptr_t)helpers_started)) break;
-        pthread_detach(thread);
-    }
+    while (helpers_started < count && start_helper(helpers_started)) helpers_started++;
     if (helpers_asleep) {
         pthread_mutex_lock(&bed);
         pthread_cond_broadcast(&alarm_bell);

@@ -4,9 +4,7 @@
 
 #include "formats.h"
 
-#ifndef MAX_BAND_ROWS
 #define MAX_BAND_ROWS 128  // Their sums for one panel stay in the L1 cache.
-#endif
 
 // A band of rows, times some strips of a matrix. A strip is one panel or two.
 typedef struct {

@@ -6,22 +6,22 @@
 #include "product.h"
 
 #define SIDES (REGISTERS / 16)                 // of a panel that fit in the registers together
-#define TILE_ROWS (QUADS_AT_ONCE < 8 ? 4 : 2)  // that pass together
-#ifndef STREAM_AHEAD
-#define STREAM_AHEAD 4096  // bytes
-#endif
+#define TILE_ROWS (QUADS_AT_ONCE < 8 ? 4 : 1)  // that pass together
+#define STREAM_AHEAD 4096                      // bytes
+
+// What `add_dot` sees on top of each quant.
+INLINE int offset_of(Format format) { return TRAITS[format].bits == 8 ? BYTE_OFFSET : TRAITS[format].offset; }
 
 void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows) {
     const Traits *traits = &TRAITS[format];
-    const float rounder = 0x1.8p23f;  // A sum with it ends in round(x).
     for (const float *x = row; x < row + inputs; x += RUN, rounded += rows) {
         vec peaks = splat(1e-30f), sums[2] = {0};
-        EACH(i, RUN / LANES) peaks = larger(peaks, (vec)((uvec)load(x + i * LANES) << 1 >> 1));
+        EACH(i, RUN / LANES) peaks = larger(peaks, absolute(load(x + i * LANES)));
         float peak = largest_lane(peaks), factor = 127 / peak;
         EACH(i, RUN / LANES) {
-            vec shifted = load(x + i * LANES) * factor + rounder;
+            vec shifted = load(x + i * LANES) * factor + ROUNDER;
             store_bytes(rounded->quants + i * LANES, (ivec)shifted);
-            sums[i * LANES / 16] += shifted - rounder;
+            sums[i * LANES / 16] += shifted - ROUNDER;
         }
         four_floats sum = sum_four(sums[0], sums[1], sums[0], sums[1]);
         float total = sum[0] + sum[1];
@@ -29,8 +29,8 @@ void round_to_bytes(const float *row, int inputs, Format format, Activations *ro
         if (traits->has_min) {
             rounded->sum = total * rounded->scale;
         } else if (total == total) {
-            rounded->starts[0] = -traits->offset * (int)(traits->group == RUN ? total : sum[0]);
-            rounded->starts[1] = -traits->offset * (int)sum[1];
+            rounded->starts[0] = -offset_of(format) * (int)(traits->group == RUN ? total : sum[0]);
+            rounded->starts[1] = -offset_of(format) * (int)sum[1];
         }
     }
 }
@@ -43,7 +43,7 @@ INLINE void multiply_tile(vec (*sums)[2], int side, const Run runs[SIDES], const
     EACH(group, RUN / traits.group) {
         ivec dots[TILE_ROWS][SIDES];
         EACH(r, rows) EACH(s, SIDES) {
-            dots[r][s] = traits.offset ? (ivec)splat_quad(x[r].starts + group) : (ivec){0};
+            dots[r][s] = offset_of(format) ? (ivec)splat_quad(x[r].starts + group) : (ivec){0};
         }
         EACH(step, quads / at_once) EACH(r, rows) EACH(s, SIDES) {
             int q = group * quads + step * at_once;
@@ -82,6 +82,7 @@ INLINE void multiply_panel(const Part *part, int panel, int rows, Format format)
         for (int side = 0; side < 2; side += SIDES) {
             Run unpacked[SIDES];
             EACH(s, SIDES) unpack(unpacked + s, block_at(block, side + s, format), index, format);
+            if (traits.bits == 8) EACH(s, SIDES) prepare_bytes(unpacked[s].quants);
             int r = 0;
             for (; r + TILE_ROWS <= rows; r += TILE_ROWS) {
                 multiply_tile(sums + r, side, unpacked, x + r, TILE_ROWS, format);

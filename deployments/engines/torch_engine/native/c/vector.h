@@ -11,6 +11,7 @@
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 #define LOG2_E 1.44269504f
+#define ROUNDER 0x1.8p23f  // The low bits of x + ROUNDER are round(x).
 #define CACHE_LINE 64
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
@@ -26,6 +27,7 @@ INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec x) { *(unaligned_vec *)to = x; }
 INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
@@ -70,7 +72,7 @@ INLINE float sum_lanes(vec x) { return sum_four(x, x, x, x)[0]; }
 
 // 2^x for x up to 126, within 4e-6. It is zero below -64, so that nothing later is subnormal.
 INLINE vec power_of_two(vec x) {
-    const float rounder = 0x1.8p23f + 127;  // A sum with it ends in round(x), as an exponent.
+    const float rounder = ROUNDER + 127;  // A sum with it ends in round(x), as an exponent.
     vec rounded = x + rounder, f = x - (rounded - rounder);
     vec series = 0.00133335581f * f + 0.00961812911f;
     series = (((series * f + 0.0555041087f) * f + 0.240226507f) * f + 0.693147181f) * f + 1;

@@ -1,4 +1,4 @@
-"""Every build that this CPU runs, the generic one, NEON under qemu, and two with AddressSanitizer."""
+"""Each build that this CPU runs, the generic one, NEON under qemu, and AddressSanitizer's."""
 
 import fcntl
 import os

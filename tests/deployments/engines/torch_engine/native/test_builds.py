@@ -34,7 +34,7 @@ def is_native(runner):
 
 def miscompiled(path):
     library = Library(path)
-    library.c = Mock(wraps=library.c, MAX_HEAD_SIZE=256, forward=lambda *_: None)
+    library.c = Mock(wraps=library.c, MAX_HEAD_SIZE=256, JOB_LANES=192, forward=lambda *_: None)
     return library
 
 

@@ -96,7 +96,8 @@ def test_the_block_size_changes_nothing(tmp_path, native_runner, block_size):
 def test_trees_over_shared_prefixes_see_only_their_own_past(
     tmp_path, native_runner, monkeypatch, window
 ):
-    monkeypatch.setattr(plan, "_DECODE_KEYS", 50)
+    monkeypatch.setattr(plan, "_KEYS_FOR_ONE", 50)
+    monkeypatch.setattr(plan, "_KEYS_FOR_MANY", 50)
     runner = native_runner(build_tiny_model(tmp_path, "qwen2", **window))
     rng, free = random.Random(0), scrambled_cache(runner, 500, 4)
     [trunk], trunk_blocks = random_prompts(160), [free.pop() for _ in range(40)]
@@ -129,12 +130,31 @@ def test_trees_over_shared_prefixes_see_only_their_own_past(
     assert_next_logits(load_reference(tmp_path), [*texts, trunk[:37]], runner.logits(Step(spans)))
 
 
+@built_for([*LOADED, *HOSTED])
+@pytest.mark.parametrize("kv", ["outliers", "all alike", "largest", "zeros"])
+def test_attention_in_integers_is_as_exact_as_in_floats(tmp_path, native_runner, kv):
+    """A token alone attends in floats, and one of a prompt in 16-bit integers."""
+    runner = native_runner(build_tiny_model(tmp_path, "qwen3", num_hidden_layers=1, head_dim=64))
+    runner.allocate(5, 32)
+    rows = runner.kv.read_blocks(range(5)).normal_(generator=torch.Generator().manual_seed(0))
+    if kv == "outliers":  # as Qwen2's biases give
+        rows[..., :2, 7] += 300
+        rows[..., 2:, 9] *= 30
+    else:
+        rows.fill_({"all alike": -3, "largest": 65504, "zeros": 0}[kv])
+    runner.kv.write_blocks(range(5), rows)
+    prompt = replace(make_span([5, 6], range(5), 140), targets=[6, 7])
+    among_others = runner.logits(Step([prompt]))[-1]
+    [alone] = runner.logits(Step([make_span([6], range(5), 141)]))
+    torch.testing.assert_close(among_others, alone, atol=0.01, rtol=0)
+
+
 def test_each_shared_key_is_read_once(tmp_path, native_runner):
     runner = native_runner(build_tiny_model(tmp_path))
     runner.allocate(100, 16)
     tables = [[*range(20), 50], [*range(20), 51], [*range(10), *range(60, 71)]]
     batch = Batch([make_span([1], table, 320) for table in tables], runner.kv, 128)
-    jobs = plan.Plan(batch, 16, None, False).jobs
+    jobs = plan.Plan(batch, 16, 32, None, False).jobs
     assert sum(job.end - job.first for job in jobs) == 30 * 16 + 3
 
 

@@ -40,7 +40,7 @@ INLINE float largest_lane(vec x) {
 INLINE void relax(void) { _mm_pause(); }
 
 #ifdef __AVXVNNI__
-#define VPDPBUSD "%{vex%} vpdpbusd"
+#define VNNI_PREFIX "%{vex%} "
 #include "vnni.h"
 #else
 #define MADDUBS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))

@@ -41,7 +41,7 @@ INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
 #endif
 
 #ifdef __AVX512VNNI__
-#define VPDPBUSD "vpdpbusd"
+#define VNNI_PREFIX ""
 #include "vnni.h"
 #else
 #define MADDUBS(a, b) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))

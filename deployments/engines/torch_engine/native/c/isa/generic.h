@@ -36,7 +36,11 @@ INLINE float largest_lane(vec x) {
     return largest;
 }
 
-#define BYTE_OFFSET 0    // 128 if 8-bit quants must be unsigned
+// Put eight vectors of signed 8-bit quants in the form that `add_dot` takes, which may fill 16
+// vectors, and may add an offset to each quant.
+#define BYTE_OFFSET 0
+INLINE void prepare_bytes(uvec *quants) {}
+
 #define QUADS_AT_ONCE 8  // the most that `add_dot` wants in one call
 
 // Each lane of a vector of quants is a quad: the bytes of four inputs, for one output. Add each
@@ -48,6 +52,12 @@ INLINE ivec add_dot(ivec sum, const uvec *quants, const int8_t *x, int count, in
         }
     }
     return sum;
+}
+
+// Each lane of a and b is two 16-bit integers, and all of b's are alike. Add their dot product.
+INLINE ivec add_short_dot(ivec sum, uvec a, uvec b) {
+    ivec firsts = ((ivec)(a << 16) >> 16) * ((ivec)(b << 16) >> 16);
+    return sum + firsts + ((ivec)a >> 16) * ((ivec)b >> 16);
 }
 
 // Tell the CPU that this thread is only waiting.

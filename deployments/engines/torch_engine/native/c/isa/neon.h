@@ -26,6 +26,8 @@ INLINE four_floats sum_four(vec a, vec b, vec c, vec d) {
 INLINE float largest_lane(vec x) { return vmaxvq_f32(x); }
 
 #define BYTE_OFFSET 0
+INLINE void prepare_bytes(uvec *quants) {}
+
 #define QUADS_AT_ONCE 4  // One register holds so many of x.
 
 INLINE ivec add_dot(ivec sum, const uvec *quants, const int8_t *x, int count, int bits) {
@@ -34,6 +36,11 @@ INLINE ivec add_dot(ivec sum, const uvec *quants, const int8_t *x, int count, in
     sum = vdotq_laneq_s32(sum, (int8x16_t)quants[1], quads, 1);
     sum = vdotq_laneq_s32(sum, (int8x16_t)quants[2], quads, 2);
     return vdotq_laneq_s32(sum, (int8x16_t)quants[3], quads, 3);
+}
+
+INLINE ivec add_short_dot(ivec sum, uvec a, uvec b) {
+    sum = vmlal_laneq_s16(sum, vmovn_s32((ivec)a), (int16x8_t)b, 0);
+    return vmlal_laneq_s16(sum, vshrn_n_s32((ivec)a, 16), (int16x8_t)b, 1);
 }
 
 INLINE void relax(void) { __asm__ volatile("yield"); }
