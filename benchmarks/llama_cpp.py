@@ -2,7 +2,7 @@
 
 python -m benchmarks.llama_cpp FOLDER_OF_BINARIES FILE.gguf...
 
-In each round of a test, llama.cpp runs, then warmslot, and then the machine's memory is timed. Each
+In each round of a test, llama.cpp runs, then warmslot, and then the machine's limits are timed. Each
 figure is the median of the rounds. The first round tries llama.cpp with flash attention on and off,
 and the better setting is kept for that test.
 """
@@ -91,30 +91,28 @@ def our_rates(runner: ModelRunner, test: Test) -> Iterator[float]:
         yield (test.decoders * DECODE_STEPS or test.context) / (time.perf_counter() - began)
 
 
-def limit(runner: ModelRunner, weight_bytes: int, test: Test, rates: machine.Arithmetic) -> float:
+def limit(runner: ModelRunner, weights: Weights, test: Test) -> float:
     """The rate at which either arithmetic or memory would be fully used."""
-    arch = runner.architecture
+    arch, rates = runner.architecture, machine.arithmetic(weights.is_quantised)
     attention = 4 * arch.num_layers * arch.num_heads * arch.head_size * test.context
     if not test.decoders:
         return 1 / (engine.prefill_flops(arch) / rates.products + attention / 2 / rates.floats)
-    weights = arch.num_layers * sum(engine.layer_weights(arch)) + arch.vocab_size * arch.hidden_size
+    weight_bytes = sum(file.stat().st_size for file in weights.files)
+    count = arch.num_layers * sum(engine.layer_weights(arch)) + arch.vocab_size * arch.hidden_size
     traffic = weight_bytes / test.decoders + test.context * runner.kv_bytes_per_token
-    arithmetic = 2 * weights / rates.products + attention / rates.floats
+    arithmetic = 2 * count / rates.products + attention / rates.floats
     return 1 / max(arithmetic, traffic / machine.memory_rate())
 
 
 def compare(binaries: Path, gguf: Path, tests: list[Test], rounds: int) -> None:
     model_dir = engine.find_model(str(gguf))
-    runner = ModelRunner(model_dir, "cpu")
-    weights = Weights(model_dir)
-    weight_bytes = sum(file.stat().st_size for file in weights.files)
-    rates = machine.arithmetic(weights.is_quantised)
+    runner, weights = ModelRunner(model_dir, "cpu"), Weights(model_dir)
     for test in tests:
         peer, ours, rows = partial(peer_rate, binaries, gguf, test), our_rates(runner, test), []
         first, flash = max((peer(flash), flash) for flash in ("off", "on"))
         for index in range(rounds):
             theirs, rate = peer(flash) if index else first, next(ours)
-            share = rate / limit(runner, weight_bytes, test, rates)
+            share = rate / limit(runner, weights, test)
             rows.append((theirs, rate, rate / theirs, share))
         theirs, rate, ratio, share = map(median, zip(*rows, strict=True))
         low, high = (pick(row[2] for row in rows) for pick in (min, max))

@@ -95,8 +95,8 @@ INLINE void round_values(Chunk *c, const half *const rows[CHUNK]) {
     for (int k = 0; k < CHUNK; k += 2) {
         const half *first = rows[k] + at, *second = rows[k + 1] + at;
         for (int d = 0; d < size; d += LANES) {
-            uvec pairs = pair_up(load_float16(first + d) * factor, load_float16(second + d) * factor);
-            *(uvec *)(c->values + k / 2 * size + d) = pairs;
+            uvec *pairs = (uvec *)(c->values + k / 2 * size + d);
+            *pairs = pair_up(load_float16(first + d) * factor, load_float16(second + d) * factor);
         }
     }
 }

@@ -10,17 +10,21 @@ static void read_run(const char *panel, int output, int first, Format format, fl
     const char *start = panel + (size_t)(first / traits->inputs) * traits->bytes * PANEL;
     int lane = output % LANES;
     Run run = {0};
-    unpack(&run, block_at(start, output % PANEL / LANES, format), first % traits->inputs / RUN, format);
+    Block block = block_at(start, output % PANEL / LANES, format);
+    unpack(&run, block, first % traits->inputs / RUN, format);
     for (int i = 0; i < RUN; i++) {
         int8_t quant = run.quants[i / 4][lane] >> i % 4 * 8;
-        row[first + i] = run.scales[i >= traits->group][lane] * (quant - traits->offset) - run.min[lane];
+        float scale = run.scales[i / traits->group][lane];
+        row[first + i] = scale * (quant - traits->offset) - run.min[lane];
     }
 }
 
 void read_row(const Matrix *matrix, int output, float *row) {
     const char *panel = matrix->panels + output / PANEL * panel_bytes(matrix);
     if (is_quantised(matrix->format)) {
-        for (int i = 0; i < matrix->inputs; i += RUN) read_run(panel, output, i, matrix->format, row);
+        for (int first = 0; first < matrix->inputs; first += RUN) {
+            read_run(panel, output, first, matrix->format, row);
+        }
         return;
     }
     for (int i = 0; i < matrix->inputs; i++) {

@@ -85,7 +85,9 @@ INLINE void unpack(Run *run, Block block, int index, Format format) {
         break;
     case Q5_0:  // Word 0 has each input's fifth bit. The product moves four of them to their bytes.
         unpack_nibbles(run, block, 1);
-        EACH(q, QUADS) run->quants[q] |= (word_of(block, 0) >> 4 * q & 15) * 0x02040810 & 0x10101010;
+        EACH(q, QUADS) {
+            run->quants[q] |= (word_of(block, 0) >> 4 * q & 15) * 0x02040810 & 0x10101010;
+        }
         break;
     case Q4_K:  // Two runs share 32 bytes.
         unpack_scale_and_min(run, block, index);
@@ -98,7 +100,7 @@ INLINE void unpack(Run *run, Block block, int index, Format format) {
             run->quants[q] = low | bits_of(block, 3 + q, index, 1) << 4;
         }
         break;
-    case Q6_K:  // Four runs share 64 bytes of low bits and 32 of high ones. Scales are signed bytes.
+    case Q6_K:  // Four runs share 64 bytes of low bits and 32 of high ones. Scales are signed.
         EACH(q, QUADS) {
             uvec low = bits_of(block, index / 4 * 16 + index % 2 * 8 + q, index % 4 / 2 * 4, 4);
             run->quants[q] = low | bits_of(block, 32 + index / 4 * 8 + q, index % 4 * 2, 2) << 4;

@@ -16,7 +16,9 @@ typedef struct {
     const float *norm;  // the scale of the norm that comes next
 } Pass;
 
-INLINE int heads_size(const Model *m) { return (m->num_heads + 2 * m->num_kv_heads) * m->head_size; }
+INLINE int heads_size(const Model *m) {
+    return (m->num_heads + 2 * m->num_kv_heads) * m->head_size;
+}
 
 // Lay the buffers out from `start`, and return the bytes that they take.
 static size_t lay_out(Buffers *b, const Model *m, const Step *step, uintptr_t start) {

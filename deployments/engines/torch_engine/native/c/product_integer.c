@@ -10,7 +10,9 @@
 #define STREAM_AHEAD 4096                      // bytes
 
 // What `add_dot` sees on top of each quant.
-INLINE int offset_of(Format format) { return TRAITS[format].bits == 8 ? BYTE_OFFSET : TRAITS[format].offset; }
+INLINE int offset_of(Format format) {
+    return TRAITS[format].bits == 8 ? BYTE_OFFSET : TRAITS[format].offset;
+}
 
 void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows) {
     const Traits *traits = &TRAITS[format];
@@ -51,7 +53,8 @@ INLINE void multiply_tile(vec (*sums)[2], int side, const Run runs[SIDES], const
                                  traits.bits);
         }
         EACH(r, rows) EACH(s, SIDES) {
-            vec sum = sums[r][side + s] + to_float(dots[r][s]) * (runs[s].scales[group] * x[r].scale);
+            vec scale = runs[s].scales[group] * x[r].scale;
+            vec sum = sums[r][side + s] + to_float(dots[r][s]) * scale;
             sums[r][side + s] = traits.has_min ? sum - runs[s].min * x[r].sum : sum;
         }
     }

@@ -1,7 +1,7 @@
 // Integer dot products on x86 without VNNI.
 //
-// MADDUBS multiplies unsigned by signed bytes, and adds neighbours into 16 bits. Such sums are added
-// for as long as they must fit, and MADD then adds neighbours again, into 32 bits.
+// MADDUBS multiplies unsigned by signed bytes, and adds neighbours into 16 bits. Such sums are
+// added for as long as they must fit, and MADD then adds neighbours again, into 32 bits.
 
 // With 8-bit quants even one pair could overflow, so each goes in as two unsigned ones of 4 bits.
 #define BYTE_OFFSET 128
