@@ -1,4 +1,7 @@
 import json
+from contextlib import ExitStack
+
+import pytest
 
 
 def read_stream(server, body, on_chunk=lambda: None):
@@ -19,3 +22,15 @@ def read_stream(server, body, on_chunk=lambda: None):
         (usage["prompt_tokens"], usage["completion_tokens"]),
         reply.headers["x-warmslot-replica"],
     )
+
+
+def crowd_out(server, prompt, replica, max_tokens, stream_tokens=800):
+    """Start streams of a prompt until it is sent away from `replica`, and return that reply."""
+    body = {"prompt": prompt, "max_tokens": stream_tokens, "ignore_eos": True, "stream": True}
+    with ExitStack() as streams:
+        for _ in range(60):
+            reply = server.complete(prompt, max_tokens)
+            if reply.headers["x-warmslot-replica"] != replica:
+                return reply
+            streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+    pytest.fail("the router never gave way")

@@ -1,12 +1,12 @@
 """Routing, tiers and metrics through `serve run`, the same on both engines."""
 
 import os
-from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.server import cached_tokens, wait_until
 from deployments.replay.profiles import read_profile
 from tests.e2e.prompts import home, prompt, text
+from tests.e2e.streams import crowd_out
 
 
 def flood(server):
@@ -71,13 +71,7 @@ def test_load_sends_a_conversation_away_and_its_prefix_follows(empty_server):
     server = empty_server
     pulled = server.metric("prompt_tokens_total", source="peer")
     cold = server.complete(prompt(0), 8)
-    body = {"prompt": prompt(0), "max_tokens": 800, "ignore_eos": True, "stream": True}
-    with ExitStack() as streams:
-        for _ in range(60):  # Crowd its home until the router gives way.
-            moved = server.complete(prompt(0), 8)
-            if home(moved) != home(cold):
-                break
-            streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+    moved = crowd_out(server, prompt(0), home(cold), 8)
     assert (text(moved), cached_tokens(moved)) == (text(cold), 192)
     assert server.metric("prompt_tokens_total", source="peer") == pulled + 192
 

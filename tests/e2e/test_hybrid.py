@@ -1,11 +1,10 @@
 """A tiny random model with recurrent layers, behind `serve run` on two vLLM replicas."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from benchmarks.server import cached_tokens, serve_run, wait_until
 from tests.e2e.prompts import home, text
+from tests.e2e.streams import crowd_out
 from tests.tiny_hybrids import build_hybrid
 
 pytestmark = [pytest.mark.vllm, pytest.mark.thorough]
@@ -23,13 +22,7 @@ def test_a_conversation_resumes_at_home_and_its_state_follows_it_to_a_peer(model
 
         wait_until(lambda: predicted(prompt) == 1968)
 
-        body = {"prompt": prompt, "max_tokens": 2000, "ignore_eos": True, "stream": True}
-        with ExitStack() as streams:
-            for _ in range(60):  # Crowd its home until the router gives way.
-                moved = server.complete(prompt, 8)
-                if home(moved) != home(cold):
-                    break
-                streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+        moved = crowd_out(server, prompt, home(cold), 8, stream_tokens=2000)
         assert (text(moved), cached_tokens(moved)) == (text(cold), 1968)
         wait_until(lambda: server.metric("prompt_tokens_total", source="peer") >= 1968)
 

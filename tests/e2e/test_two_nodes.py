@@ -12,7 +12,7 @@ import yaml
 from benchmarks.server import SERVE, cached_tokens, run_server, wait_until
 from tests.e2e.nodes import Node, require_namespaces
 from tests.e2e.prompts import home, prompt, text
-from tests.e2e.streams import read_stream
+from tests.e2e.streams import crowd_out, read_stream
 from tests.e2e.test_cluster_file import private_environment
 from tests.resources import MODEL, ROOT
 
@@ -100,12 +100,7 @@ def test_turns_follow_their_prefix_and_metrics_cover_both_nodes(server):
 def test_a_conversation_that_load_moves_pulls_its_prefix_from_the_other_node(server):
     tokens = begin_on(server, "worker", 200)
     at_home = text(server.complete(tokens, 4))
-    body = {"prompt": tokens, "max_tokens": 800, "ignore_eos": True, "stream": True}
-    with ExitStack() as streams:
-        for _ in range(60):  # Crowd the worker until the router gives way.
-            streams.enter_context(server.http.stream("POST", "/v1/completions", json=body))
-            if home(moved := server.complete(tokens, 4)) == server.on["head"]:
-                break
+    moved = crowd_out(server, tokens, server.on["worker"], 4)
     assert (home(moved), text(moved), cached_tokens(moved)) == (server.on["head"], at_home, 192)
     assert server.metric("prompt_tokens_total", replica=server.on["head"], source="peer") == 192
     wait_until(lambda: server.metric("kv_blocks", state="in_use") == 0)
