@@ -104,12 +104,12 @@ def limit(runner: ModelRunner, weights: Weights, test: Test) -> float:
     return 1 / max(arithmetic, traffic / machine.memory_rate())
 
 
-def compare(binaries: Path, gguf: Path, tests: list[Test], rounds: int) -> None:
+def compare(binaries: Path, gguf: Path, tests: list[Test], flashes: list[str], rounds: int) -> None:
     model_dir = engine.find_model(str(gguf))
     runner, weights = ModelRunner(model_dir, "cpu"), Weights(model_dir)
     for test in tests:
         peer, ours, rows = partial(peer_rate, binaries, gguf, test), our_rates(runner, test), []
-        first, flash = max((peer(flash), flash) for flash in ("off", "on"))
+        first, flash = max((peer(flash), flash) for flash in flashes)
         for index in range(rounds):
             theirs, rate = peer(flash) if index else first, next(ours)
             share = rate / limit(runner, weights, test)
@@ -129,6 +129,7 @@ def main() -> None:
     parser.add_argument("gguf", type=Path, nargs="+")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--tests", nargs="+", choices=TESTS, default=list(TESTS))
+    parser.add_argument("--flash", nargs="+", choices=["off", "on"], default=["off", "on"])
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 101), metavar="1..100")
     args = parser.parse_args()
     for path in (args.binaries / "llama-batched-bench", *args.gguf):
@@ -142,7 +143,9 @@ def main() -> None:
     for gguf in args.gguf:
         for threads in args.threads:
             torch.set_num_threads(threads)
-            compare(args.binaries, gguf, [TESTS[name] for name in args.tests], args.rounds)
+            compare(
+                args.binaries, gguf, [TESTS[name] for name in args.tests], args.flash, args.rounds
+            )
 
 
 if __name__ == "__main__":

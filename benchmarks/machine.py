@@ -45,7 +45,7 @@ def memory_rate() -> float:
     """Return the bytes a second at which torch reads more memory than any cache holds."""
     data = _large_matrix()
     reads = data.sum, partial(torch.mv, data, data[0])
-    return data.nbytes / min(_best_seconds(read, 3) for read in reads)
+    return data.nbytes / min(_best_seconds(read, 1) for read in reads)
 
 
 @cache

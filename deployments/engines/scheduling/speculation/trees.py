@@ -68,3 +68,14 @@ class TreeStore:
             num_kept = (sequence.num_computed + len(path)) // size + 1
             self._pool.release(sequence.blocks[num_kept:])
             del sequence.blocks[num_kept:]
+
+
+def paths(parents: Sequence[int], window: int | None) -> list[int]:
+    """Return for each node of a tree a bit for itself, and one for each ancestor in its window."""
+    found = [1]
+    for node, parent in enumerate(parents, 1):
+        path = found[parent] | 1 << node
+        if window is not None and path.bit_count() > window:
+            path &= path - 1  # The oldest ancestor has left it.
+        found.append(path)
+    return found

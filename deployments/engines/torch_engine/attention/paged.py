@@ -9,6 +9,7 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
+from deployments.engines.scheduling.speculation.trees import paths
 from deployments.engines.torch_engine.attention import kernels
 from deployments.engines.torch_engine.batch import Batch, Placed
 from deployments.engines.torch_engine.device import upload
@@ -147,16 +148,5 @@ def _visible_keys(batch: Batch, spans: Sequence[Placed], window: int | None) -> 
     for placed in spans:
         if placed.span.drafts:
             nodes = visible[placed.offset : placed.offset + placed.count]
-            nodes[:, 1], nodes[:, 2] = placed.span.start, _paths(placed.span.parents, window)
+            nodes[:, 1], nodes[:, 2] = placed.span.start, paths(placed.span.parents, window)
     return visible.astype(np.int32)  # The last node's bit becomes the sign.
-
-
-def _paths(parents: Sequence[int], window: int | None) -> list[int]:
-    """Return for each node of a tree a bit for itself, and one for each ancestor in its window."""
-    paths = [1]
-    for node, parent in enumerate(parents, 1):
-        path = paths[parent] | 1 << node
-        if window is not None and path.bit_count() > window:
-            path &= path - 1  # The oldest ancestor has left it.
-        paths.append(path)
-    return paths

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from deployments.engines.scheduling.speculation.trees import paths
 from deployments.engines.torch_engine.batch import Batch, Placed
 from deployments.engines.torch_engine.native.library import declarations
 
@@ -130,13 +131,7 @@ def _queries(placed: Placed, skipped: int, window: int | None) -> list[Query]:
     if not placed.span.drafts:
         nodes = range(skipped, placed.count)
         return [Query(offset + i, max(0, start + i + 1 - reach), start + i + 1) for i in nodes]
-    paths = [1]  # for each node, a bit for itself and for each ancestor
-    for node, parent in enumerate(placed.span.parents, 1):
-        paths.append(paths[parent] | 1 << node)
-    queries = []
-    for node, path in enumerate(paths):
-        first = min(start, max(0, start + path.bit_count() - reach))
-        while path.bit_count() > reach:
-            path &= path - 1  # The oldest ancestor has left the window.
-        queries.append(Query(offset + node, first, start, path))
-    return queries
+    return [
+        Query(offset + node, max(0, start + path.bit_count() - reach), start, path)
+        for node, path in enumerate(paths(placed.span.parents, window))
+    ]
