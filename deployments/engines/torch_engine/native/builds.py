@@ -34,7 +34,7 @@ def choose_library(
     if not is_quantised and features.get("amx_bf16") and dtype != "float16":
         return None  # oneDNN's matrix tiles prefill several times faster than any vector code.
     if not is_quantised and features.get("neon"):
-        return None  # The KV that such models have stored on Arm is in torch's dtype.
+        return None  # The kernels' KV dtype would change the fingerprint of stored chunks.
     reason = "this CPU lacks AVX2, or Arm's dot product"
     for name, needs in BUILDS.items():
         if all(features.get(need) for need in needs):

@@ -4,8 +4,8 @@
 // rows need no transposing, and the softmax needs no sums across lanes.
 //
 // Both products are of 16-bit integers, two to a lane, which x86 does twice as fast as floats. That
-// rounds a key about as finely as float16 rounds its larger elements. No sum can overflow: queries
-// and keys are scaled by their length, and a chunk's weights by their total.
+// rounds a key about as finely as float16 rounds its larger elements. No sum can overflow: queries,
+// keys and values are scaled by their length, and a chunk's weights by their total.
 #include <math.h>
 
 #include "attention.h"
@@ -14,10 +14,11 @@
 #define BUNDLE (VECTORS * LANES)
 #define MAX_BUNDLES (JOB_LANES / BUNDLE)  // that share each rounded chunk
 #define FULL 32760.0f                     // what the largest number is scaled to
-#define TINY 1e-30f                       // keeps a divisor from being zero
+#define TINY 1e-20f                       // keeps a divisor from being zero
 
 typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
 
+// The lanes that are computed together, with their running softmax.
 typedef struct {
     int lanes, vectors;
     int all_first, all_end;  // Every lane sees these keys,
@@ -29,11 +30,12 @@ typedef struct {
     vec weighted[MAX_HEAD_SIZE][VECTORS];
 } Bundle;
 
+// The keys and values that are computed together, rounded.
 typedef struct {
     int first, count, size;
     const half *next[CHUNK];  // the rows of the following chunk
     int key, value;           // where this group's are in a row
-    float key_scales[CHUNK], value_scale;
+    float key_scales[CHUNK], value_scales[CHUNK];
     _Alignas(CACHE_LINE) uint32_t keys[CHUNK * MAX_HEAD_SIZE / 2];  // [keys, pairs of elements]
     uint32_t values[CHUNK / 2 * MAX_HEAD_SIZE];                     // [pairs of keys, elements]
 } Chunk;
@@ -47,7 +49,7 @@ INLINE uvec pair_up(vec first, vec second) {
     return ((uvec)(first + ROUNDER) & 0xffff) | (uvec)(second + ROUNDER) << 16;
 }
 
-// Return the scale.
+// Round a query to pairs of 16-bit integers, and return what one unit of them stands for.
 INLINE float round_query(const float *query, int size, uint32_t *pairs) {
     vec squares = splat(TINY);
     for (int d = 0; d < size; d += LANES) squares += load(query + d) * load(query + d);
@@ -56,47 +58,43 @@ INLINE float round_query(const float *query, int size, uint32_t *pairs) {
     return length * (1 / FULL);
 }
 
-INLINE void round_keys(Chunk *c, const half *const rows[CHUNK]) {
-    float factors[CHUNK];
+// Find the scale, and its inverse, of the key or the value that starts at element `at` of each row.
+INLINE void measure(const half *const rows[CHUNK], int at, int size, float *scales,
+                    float *factors) {
     for (int k = 0; k < CHUNK; k += 4) {
         vec squares[4] = {0};
-        for (int d = 0; d < c->size; d += LANES) {
+        for (int d = 0; d < size; d += LANES) {
             EACH(i, 4) {
-                vec key = load_float16(rows[k + i] + c->key + d);
-                squares[i] += key * key;
+                vec x = load_float16(rows[k + i] + at + d);
+                squares[i] += x * x;
             }
         }
         four_floats sums = sum_four(squares[0], squares[1], squares[2], squares[3]);
-        memcpy(c->key_scales + k, &sums, sizeof sums);
+        memcpy(scales + k, &sums, sizeof sums);
     }
     for (int k = 0; k < CHUNK; k++) {
-        c->key_scales[k] = sqrtf(c->key_scales[k] + TINY) * (1 / FULL);
-        factors[k] = 1 / c->key_scales[k];
+        scales[k] = sqrtf(scales[k] + TINY) * (1 / FULL);
+        factors[k] = 1 / scales[k];
     }
-    for (int k = 0, size = c->size; k < CHUNK; k++) {
+}
+
+// Each key and each value has a scale of its own, so one that a query cannot see has no effect.
+INLINE void round_chunk(Chunk *c, const half *const rows[CHUNK]) {
+    const int size = c->size;
+    float factors[CHUNK];
+    measure(rows, c->key, size, c->key_scales, factors);
+    for (int k = 0; k < CHUNK; k++) {
         const half *key = rows[k] + c->key;
         for (int d = 0; d < size; d += LANES) {
             store_shorts(c->keys + k * size / 2, d, load_float16(key + d) * factors[k]);
         }
     }
-}
-
-INLINE void round_values(Chunk *c, const half *const rows[CHUNK]) {
-    const int size = c->size, at = c->value;
-    vec peaks[4] = {splat(TINY)};
-    for (int k = 0; k < CHUNK; k += 4) {
-        for (int d = 0; d < size; d += LANES) {
-            EACH(i, 4) peaks[i] = larger(peaks[i], absolute(load_float16(rows[k + i] + at + d)));
-        }
-    }
-    float peak = largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
-    float factor = FULL / peak;
-    c->value_scale = peak * (1 / FULL);
+    measure(rows, c->value, size, c->value_scales, factors);
     for (int k = 0; k < CHUNK; k += 2) {
-        const half *first = rows[k] + at, *second = rows[k + 1] + at;
+        const half *first = rows[k] + c->value, *second = rows[k + 1] + c->value;
         for (int d = 0; d < size; d += LANES) {
-            uvec *pairs = (uvec *)(c->values + k / 2 * size + d);
-            *pairs = pair_up(load_float16(first + d) * factor, load_float16(second + d) * factor);
+            *(uvec *)(c->values + k / 2 * size + d) = pair_up(
+                load_float16(first + d) * factors[k], load_float16(second + d) * factors[k + 1]);
         }
     }
 }
@@ -142,19 +140,25 @@ INLINE void attend_chunk(Bundle *b, const Chunk *c, bool fetches, int vectors) {
         hide_unseen(b, c, scores, vectors);
     }
 
-    vec peak[VECTORS], total[VECTORS] = {0}, shrink[VECTORS], scale[VECTORS], factor[VECTORS];
+    // Each score becomes a weight, times its value's scale. `scaled` is the total of those.
+    vec peak[VECTORS], total[VECTORS] = {0}, scaled[VECTORS] = {0};
+    vec shrink[VECTORS], scale[VECTORS], factor[VECTORS];
     EACH(v, vectors) peak[v] = b->peak[v];
     for (int k = 0; k < CHUNK; k++) EACH(v, vectors) peak[v] = larger(peak[v], scores[k][v]);
     for (int k = 0; k < CHUNK; k++) {
         if (fetches) prefetch(c->next[k] + c->value, size * sizeof(half));
-        EACH(v, vectors) total[v] += scores[k][v] = power_of_two(scores[k][v] - peak[v]);
+        EACH(v, vectors) {
+            vec weight = power_of_two(scores[k][v] - peak[v]);
+            total[v] += weight;
+            scaled[v] += scores[k][v] = weight * c->value_scales[k];
+        }
     }
     EACH(v, vectors) {
         shrink[v] = power_of_two(b->peak[v] - peak[v]);
         b->peak[v] = peak[v];
         b->total[v] = b->total[v] * shrink[v] + total[v];
-        factor[v] = FULL / (total[v] + TINY);
-        scale[v] = total[v] * (c->value_scale / FULL);
+        scale[v] = (scaled[v] + TINY) * (1 / FULL);
+        factor[v] = 1 / scale[v];
     }
 
     uvec weights[CHUNK / 2][VECTORS];
@@ -220,8 +224,7 @@ static void attend_bundles(Bundle *bundles, int count, const Attention *a, const
     find_rows(a, job, job->first, c.next);
     for (c.first = job->first; c.first < job->end; c.first += CHUNK) {
         c.count = job->end - c.first;
-        round_keys(&c, c.next);
-        round_values(&c, c.next);
+        round_chunk(&c, c.next);
         find_rows(a, job, c.first + CHUNK, c.next);
         for (Bundle *b = bundles; b < bundles + count; b++) {
             if (c.first >= b->any_end || c.first + CHUNK <= b->any_first) continue;

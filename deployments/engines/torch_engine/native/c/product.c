@@ -49,7 +49,7 @@ static void multiply_share(const void *context, int index) {
     Part part = {.first_row = boundary(w->rows, w->bands, band)};
     part.rows = boundary(w->rows, w->bands, band + 1) - part.first_row;
     part.x = (w->rounded ? w->rounded : (const char *)w->x) + part.first_row * w->row_bytes;
-    int strip = PANEL * (is_quantised(w->format) ? 1 : strip_width(part.rows));
+    int strip = PANEL * (is_quantised(w->format) ? 1 : tile_width(part.rows));
     for (part.product = w->products; part.product < w->products + w->count; part.product++) {
         int strips = ceil_div(part.product->matrix->outputs, strip);
         part.first_strip = boundary(strips, w->shares, share);

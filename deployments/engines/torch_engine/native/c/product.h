@@ -17,8 +17,9 @@ typedef struct {
 // product_float.c
 typedef enum { FLOAT_BY_F16, FLOAT_BY_BF16, BF16_BY_BF16 } Operands;
 void round_to_bfloat16(const float *x, size_t count, half *rounded);
-int strip_width(int rows);
 void multiply_floats(const Part *part, Operands operands);
+// Two panels need 32 registers, or so few rows that one panel would leave the adders idle.
+INLINE int tile_width(int rows) { return REGISTERS == 32 || rows <= 2 ? 2 : 1; }
 
 // A run of one row's inputs, rounded to bytes. A band is laid out as [runs, rows].
 typedef struct {

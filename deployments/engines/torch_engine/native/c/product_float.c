@@ -75,10 +75,6 @@ INLINE void multiply_tile(const Tile *tile, int rows, int width, Operands operan
     }
 }
 
-// Two panels need 32 registers, or so few rows that one panel would leave the adders idle.
-INLINE int tile_width(int rows) { return REGISTERS == 32 || rows <= 2 ? 2 : 1; }
-int strip_width(int rows) { return tile_width(rows); }
-
 // Compile a tile for each kind of operands and number of rows.
 #define DEFINE_TILE(rows)                                                                      \
     static void tile_of_##rows(const Tile *t) {                                                \

@@ -25,6 +25,7 @@ void round_to_bytes(const float *row, int inputs, Format format, Activations *ro
             store_bytes(rounded->quants + i * LANES, (ivec)shifted);
             sums[i * LANES / 16] += shifted - ROUNDER;
         }
+        // Each half of the run has a sum, since Q6_K has a scale for each.
         four_floats sum = sum_four(sums[0], sums[1], sums[0], sums[1]);
         float total = sum[0] + sum[1];
         rounded->scale = peak * (1.0f / 127) + total * 0;  // The last term passes a NaN on.

@@ -62,7 +62,7 @@ INLINE vec second_of_pairs(uvec pairs) { return (vec)(pairs & 0xffff0000); }
 #ifndef BF16_DOT
 #define BF16_DOT 0
 #endif
-#ifndef __AVX512BF16__
+#ifndef HAS_PAIR_PRODUCTS
 INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
     return sum + first_of_pairs(a) * first_of_pairs(b) + second_of_pairs(a) * second_of_pairs(b);
 }

@@ -20,7 +20,6 @@ from tests.deployments.engines.torch_engine.spans import make_span, ragged_logit
 from tests.tiny_models import build_tiny_model, load_reference
 
 TOLERANCE = 0.03  # for float16 weights and KV, on logits that spread over about 10
-FLOAT_BUILDS = [name for name in LOADED if "vnni" not in name]  # VNNI changes only integers.
 SHAPES = {
     "groups of 7": (
         "llama",
@@ -75,7 +74,7 @@ def test_models_of_random_shapes_give_the_logits_of_transformers(
     assert_next_logits(reference, texts, torch.stack(logits))
 
 
-@built_for(FLOAT_BUILDS)
+@built_for(LOADED)
 @pytest.mark.parametrize("name", MODELS | SHAPES)
 def test_ragged_batches_give_the_logits_of_transformers(tmp_path, library, native_runner, name):
     model_type, config = (MODELS | SHAPES)[name]
@@ -91,7 +90,7 @@ def test_the_block_size_changes_nothing(tmp_path, native_runner, block_size):
     assert_matches_transformers(tmp_path, runner, TOLERANCE, block_size=block_size)
 
 
-@built_for([*FLOAT_BUILDS, *HOSTED])
+@built_for([*LOADED, *HOSTED])
 @pytest.mark.parametrize("window", [{}, QWEN_WINDOW | {"sliding_window": 4}])
 def test_trees_over_shared_prefixes_see_only_their_own_past(
     tmp_path, native_runner, monkeypatch, window
@@ -149,6 +148,17 @@ def test_attention_in_integers_is_as_exact_as_in_floats(tmp_path, native_runner,
     torch.testing.assert_close(among_others, alone, atol=0.01, rtol=0)
 
 
+@built_for(LOADED)
+def test_later_tokens_change_no_bit_of_earlier_ones(tmp_path, native_runner):
+    runner = native_runner(build_tiny_model(tmp_path))
+    runner.allocate(16, 4)
+    start, *ends = random_prompts(40, 20, 20)
+    spans = [replace(make_span(start + end, range(16)), targets=[0] * 60) for end in ends]
+    first, second = (runner.logits(Step([span])) for span in spans)
+    assert torch.equal(first[:40], second[:40])
+    assert not torch.equal(first[40], second[40])
+
+
 def test_each_shared_key_is_read_once(tmp_path, native_runner):
     runner = native_runner(build_tiny_model(tmp_path))
     runner.allocate(100, 16)
@@ -167,7 +177,7 @@ def decode(runner, threads):
     return torch.cat(rows)
 
 
-@built_for(FLOAT_BUILDS)
+@built_for(LOADED)
 def test_threads_change_no_bit_even_with_two_models_at_once(tmp_path, native_runner):
     runners = [native_runner(build_tiny_model(tmp_path)) for _ in range(2)]
     expected = decode(runners[0], 1)

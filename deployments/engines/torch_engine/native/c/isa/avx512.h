@@ -35,6 +35,7 @@ INLINE void relax(void) { _mm_pause(); }
 
 #ifdef __AVX512BF16__
 #define BF16_DOT 1
+#define HAS_PAIR_PRODUCTS
 INLINE vec add_pair_products(vec sum, uvec a, uvec b) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
