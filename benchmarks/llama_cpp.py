@@ -2,9 +2,9 @@
 
 python -m benchmarks.llama_cpp FOLDER_OF_BINARIES FILE.gguf...
 
-In each round of a test, llama.cpp runs, then warmslot, and then the machine's limits are timed. Each
-figure is the median of the rounds. The first round tries llama.cpp with flash attention on and off,
-and the better setting is kept for that test.
+In each round of a test, llama.cpp runs, then warmslot, and then the machine's limits are timed.
+Each figure is the median of the rounds. The first round tries llama.cpp with flash attention on and
+off, and the better setting is kept for that test.
 """
 
 import argparse

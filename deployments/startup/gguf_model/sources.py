@@ -24,6 +24,10 @@ def find_gguf(model: str, revision: str | None) -> Path | None:
     if match := _TAGGED.fullmatch(model):
         if (folder := Path(match[1]).expanduser()).is_dir():
             return folder / choose(_names_under(folder), match[2])
+        if folder.is_file():
+            raise UnsupportedModelError(f"{match[1]} is a file, which takes no tag")
+        if model.startswith(("/", ".", "~")):
+            raise UnsupportedModelError(f"there is no folder {match[1]}")
         return download_gguf(match[1], revision, match[2])
     if model.lower().endswith(".gguf"):
         raise UnsupportedModelError("there is no such file. For the hub, write org/repo:TAG")

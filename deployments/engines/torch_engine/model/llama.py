@@ -26,8 +26,10 @@ class Model:
         self._arch = arch
         self._kernel = kernel
         embedding, head = weights.take_embedding_and_head(arch)
+        # A dequantised one comes as float32, which would take twice the memory that it needs.
+        dtype = kernel.activations if weights.is_quantised else embedding.dtype
         # Copied, so that no request waits for a page of the file.
-        self._embedding = embedding.to(kernel.device, copy=True)
+        self._embedding = embedding.to(kernel.device, dtype, copy=True)
         self._head = kernel.linear(self._embedding if head is embedding else head)
         self._norm = Norm(weights.take("model.norm.weight", arch.hidden_size), arch, kernel)
         self._layers = [Layer(index, arch, weights, kernel) for index in range(arch.num_layers)]

@@ -57,9 +57,10 @@ def load(name: str, is_quantised: bool) -> Library | str:
         return "they were not built; install a C compiler, and then warmslot again"
     try:
         library = Library(spec.origin)
+        is_right = matches_torch(library, is_quantised)
     except (ImportError, OSError, AttributeError, ValueError) as error:
         return f"they cannot be loaded: {error}"
-    if not matches_torch(library, is_quantised):
+    if not is_right:
         logger.warning("The %s kernels gave wrong results in their trial, and are not used", name)
         return "they failed their trial"
     return library

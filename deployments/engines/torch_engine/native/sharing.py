@@ -52,26 +52,27 @@ def _map_at(address: int, size: int, descriptor: int) -> None:
         raise OSError(get_errno(), "cannot map the packed weights")
 
 
-def _open_filled(key: str, fill: Fill) -> IO[bytes]:
+@contextlib.contextmanager
+def _open_filled(key: str, fill: Fill) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         file: IO[bytes]
         try:
             file = stack.enter_context(_open_oldest(f"warmslot-{key}-"))
+            fcntl.flock(file, fcntl.LOCK_UN)  # These two only try what `_fill_once` will need.
+            _is_whole(file)
         except (AttributeError, OSError):  # This is not Linux, or a sandbox forbids it.
             file = stack.enter_context(tempfile.TemporaryFile())
             fill(file)
             file.flush()
         else:
             _fill_once(file, fill)
-        stack.pop_all()
-    return file
+        yield file
 
 
 def _fill_once(file: IO[bytes], fill: Fill) -> None:
-    """A seal says that the file is whole. Without one, whoever began to fill it has failed."""
     fcntl.flock(file, fcntl.LOCK_EX)
     try:
-        if not fcntl.fcntl(file, fcntl.F_GET_SEALS):
+        if not _is_whole(file):  # It is new, or whoever began to fill it has failed.
             with _link_to(file).open("wb") as writer:
                 fill(writer)
                 writer.flush()
@@ -79,6 +80,10 @@ def _fill_once(file: IO[bytes], fill: Fill) -> None:
                 fcntl.fcntl(writer, fcntl.F_ADD_SEALS, seals)
     finally:
         fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _is_whole(file: IO[bytes]) -> bool:
+    return bool(fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE)
 
 
 def _open_oldest(prefix: str) -> IO[bytes]:

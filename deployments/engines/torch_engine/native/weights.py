@@ -9,6 +9,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from deployments import startup
+from deployments.engines import torch_engine
 from deployments.engines.torch_engine.model.architecture import Architecture
 from deployments.engines.torch_engine.model.rope import pair_up
 from deployments.engines.torch_engine.model.weights import Weights
@@ -16,9 +18,10 @@ from deployments.engines.torch_engine.native.library import Library, Pointer
 from deployments.engines.torch_engine.native.packing import PackedMatrix, Packer
 from deployments.engines.torch_engine.native.sharing import SharedMemory
 
-Fields = dict[
-    str, int | PackedMatrix
-]  # of a struct in c/api.h, where a number is a vector's offset
+# The packages that read and pack weights, which may be upgraded while a server runs.
+_READERS = [Path(package.__file__).parent for package in (startup, torch_engine)]
+# The fields of a struct in c/api.h. A number is a vector's offset.
+Fields = dict[str, int | PackedMatrix]
 
 
 class PackedWeights:
@@ -26,9 +29,7 @@ class PackedWeights:
 
     def __init__(self, arch: Architecture, weights: Weights, dtype: str, library: Library) -> None:
         self._ffi = library.ffi
-        key = _key(
-            [*weights.files, library.path, Path(__file__)], arch, dtype, weights.quantization
-        )
+        key = _key([*weights.files, library.path], arch, dtype, weights.quantization)
         self._memory = memory = SharedMemory(key, partial(_pack, arch, weights, dtype, library))
         start = int.from_bytes(memory.read(memory.size - 8, memory.size))
         index = json.loads(memory.read(start, memory.size - 8))
@@ -51,7 +52,8 @@ class PackedWeights:
 
 def _key(files: list[Path], *settings: object) -> str:
     """Cover all that decides the packed bytes, without reading the weights."""
-    states = [file.stat() for file in files]
+    code = sorted(file for package in _READERS for file in package.rglob("*.py"))
+    states = [file.stat() for file in (*files, *code)]
     versions = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states]
     return hashlib.sha256(repr((versions, settings)).encode()).hexdigest()
 

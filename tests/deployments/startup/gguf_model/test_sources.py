@@ -101,6 +101,14 @@ def test_a_folder_of_several_files_needs_a_tag(write, tmp_path):
     assert files(f"{tmp_path}:q8_0") == ["a-Q8_0.gguf"]
 
 
+def test_a_mistyped_path_with_a_tag_is_not_taken_to_the_hub(write, tmp_path, monkeypatch):
+    monkeypatch.delattr(sources, "download_gguf")
+    with pytest.raises(StartupError, match="there is no folder"):
+        fetch(f"{tmp_path}/none:Q4_0")
+    with pytest.raises(StartupError, match="is a file, which takes no tag"):
+        fetch(f"{write('a-Q8_0.gguf')}:Q8_0")
+
+
 def test_safetensors_win_over_a_gguf_file_beside_them(write, tiny, tmp_path):
     shutil.copytree(tiny, both := write("both/model.gguf").parent, dirs_exist_ok=True)
     assert fetch(both) == both

@@ -3,6 +3,10 @@ import torch
 
 from deployments.engines.scheduling.step import Step
 from deployments.engines.torch_engine.attention import plain, trial
+from deployments.engines.torch_engine.model.architecture import read_architecture
+from deployments.engines.torch_engine.model.linear import choose_kernel
+from deployments.engines.torch_engine.model.llama import Model
+from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.runner import ModelRunner
 from tests.deployments.engines.torch_engine.spans import make_span, ragged_logits, random_prompts
 from tests.resources import DEVICES
@@ -68,6 +72,14 @@ def test_ragged_chunked_batches_give_the_logits_of_transformers(tmp_path, name, 
     build_tiny_model(tmp_path, model_type, **config)
     assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (name == "sharded")
     assert_matches_transformers(tmp_path, ModelRunner(tmp_path, device, "float32"))
+
+
+def test_a_dequantised_embedding_takes_no_more_bits_than_the_other_weights(tmp_path):
+    weights = Weights(build_tiny_model(tmp_path), "q8_0")
+    model = Model(
+        read_architecture(tmp_path), weights, choose_kernel(torch.device("cpu"), "bfloat16")
+    )
+    assert model._embedding.dtype == torch.bfloat16
 
 
 def test_the_gathering_attention_that_a_gpu_falls_back_on_is_exact_too(tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ import torch
 from deployments.engines.torch_engine.native import builds
 from deployments.engines.torch_engine.native.library import Library
 from deployments.engines.torch_engine.native.llama import NativeModel
+from deployments.engines.torch_engine.native.packing import Packer
+from deployments.engines.torch_engine.native.trial import matches_torch
 from deployments.engines.torch_engine.runner import ModelRunner
 from tests.deployments.engines.torch_engine.model.test_llama import assert_matches_transformers
 from tests.deployments.engines.torch_engine.native.conftest import RUNNABLE
@@ -100,3 +102,15 @@ def test_quantised_weights_take_the_kernels_even_where_16_bits_do_not(
     )
     assert (quantised and quantised.build) == build
     assert bool(plain) == for_16_bits
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_the_trial_covers_each_quantised_format(library, monkeypatch, format):
+    interleave = Packer._interleave
+
+    def spoil(packer, rows, kind):
+        return interleave(packer, rows, kind) ^ (kind == library.formats[format])
+
+    monkeypatch.setattr(Packer, "_interleave", spoil)
+    assert matches_torch(library, is_quantised=False)
+    assert not matches_torch(library, is_quantised=True)

@@ -12,6 +12,8 @@ from deployments.engines.torch_engine.native.sharing import SharedMemory
 from tests.deployments.engines.torch_engine.native.test_forward import decode
 from tests.tiny_models import build_tiny_model
 
+MFD_NOEXEC_SEAL = 8  # vm.memfd_noexec adds it to every call.
+
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 
 
@@ -75,13 +77,24 @@ def test_one_that_waits_takes_over_from_one_that_fails(key):
     assert content(waiting[0].result()) == b"whole"
 
 
-def test_without_linux_each_has_its_own(key, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+def test_a_file_that_the_system_seals_against_execution_is_not_taken_for_whole(key, monkeypatch):
+    create = os.memfd_create
+    try:
+        os.close(create("probe", MFD_NOEXEC_SEAL))
+    except OSError:
+        pytest.skip("needs Linux 6.3")
+    monkeypatch.setattr(os, "memfd_create", lambda name, f: create(name, f | MFD_NOEXEC_SEAL))
+    assert content(SharedMemory(key, holding(b"weights"))) == b"weights"
+
+
+@pytest.mark.parametrize("missing", ["os.memfd_create", "fcntl.F_GET_SEALS", "fcntl.flock"])
+def test_without_linux_each_has_its_own(key, monkeypatch, missing):
+    monkeypatch.delattr(missing)
     memories = [SharedMemory(key, holding(data)) for data in (b"one", b"two")]
     assert list(map(content, memories)) == [b"one", b"two"]
 
 
-def test_a_model_is_packed_again_only_if_its_files_or_settings_differ(
+def test_a_model_is_packed_again_only_if_its_files_settings_or_code_differ(
     tmp_path, native_runner, library, monkeypatch
 ):
     packed, pack = [], weights._pack
@@ -91,5 +104,9 @@ def test_a_model_is_packed_again_only_if_its_files_or_settings_differ(
     assert len(packed) == 1
     assert torch.equal(decode(runners[0], 1), decode(runners[1], 1))
     runners += [native_runner(tmp_path, "float16"), native_runner(tmp_path, "bfloat16")]
-    native_runner(build_tiny_model(tmp_path, seed=1), quantization="q4_0")
+    runners.append(native_runner(build_tiny_model(tmp_path, seed=1), quantization="q4_0"))
     assert len(packed) == 4
+    (tmp_path / "newer.py").touch()
+    monkeypatch.setattr(weights, "_READERS", [*weights._READERS, tmp_path])
+    native_runner(tmp_path, quantization="q4_0")
+    assert len(packed) == 5
