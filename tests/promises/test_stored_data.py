@@ -14,6 +14,7 @@ from cache.hashing import BlockHasher
 from deployments.config import Settings
 from deployments.replay.readers import read_trace
 from tests.engines import generate
+from tests.tiny_gguf import open_gguf
 
 FOLDER = Path(__file__).parent
 MODEL = FOLDER / "version_1" / "model"
@@ -29,6 +30,11 @@ VLLM = {
     "float32": "c320a26a385920034d8604fcc5801c11f5a387c4e264b521a8397043d6594996",
     "bfloat16": "5572dcc035643baad561d7b99b7a432f658c44358a246770d33ff1b6efc90d32",
     "float16": "ea005eb266fe1812454b54afec5e9a236de9d95bc3b6f5cddad2b72ffd2a3bd3",
+}
+QUANTISED = {
+    "gguf": "f20180632746d381ab9c7e057a10bd17a8aad4a38d8f8665c65a55056c80458c",
+    "q8_0": "7cb522351d8e3bc078bc555960b8f3d6fe01d37d4d1c70665cbe82a0f4122d0a",
+    "q4_0": "98e9499f3c81f805247597b1984a2c3e67e3d8ea364dca7f26ef8e7c3cea06d6",
 }
 AVX2 = ("avx2", "fma3", "f16c")
 
@@ -59,6 +65,19 @@ async def test_the_torch_engine_keeps_its_fingerprints(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
     replica = engines.replica(settings(engine="torch", dtype=dtype), MODEL)
     assert replica.store.spec.fingerprint.hex() == expected
+
+
+@pytest.mark.parametrize("kind", QUANTISED)
+async def test_quantised_models_keep_their_fingerprints(engines, tmp_path, kind):
+    """A GGUF file's fingerprint covers the config that is made from it, so that must not drift."""
+    if not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("the fingerprints are those of the compiled kernels")
+    if kind == "gguf":
+        file = shutil.copy(MODEL.with_suffix(".gguf"), tmp_path)
+        replica = engines.replica(settings(), open_gguf(Path(file)))
+    else:
+        replica = engines.replica(settings(quantization=kind), MODEL)
+    assert replica.store.spec.fingerprint.hex() == QUANTISED[kind]
 
 
 @pytest.mark.vllm
