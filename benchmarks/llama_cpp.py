@@ -96,11 +96,11 @@ def limit(runner: ModelRunner, weights: Weights, test: Test) -> float:
     arch, rates = runner.architecture, machine.arithmetic(weights.is_quantised)
     attention = 4 * arch.num_layers * arch.num_heads * arch.head_size * test.context
     if not test.decoders:
-        return 1 / (engine.prefill_flops(arch) / rates.products + attention / 2 / rates.floats)
+        return 1 / (engine.prefill_flops(arch) / rates.products + attention / 2 / rates.attention)
     weight_bytes = sum(file.stat().st_size for file in weights.files)
     count = arch.num_layers * sum(engine.layer_weights(arch)) + arch.vocab_size * arch.hidden_size
     traffic = weight_bytes / test.decoders + test.context * runner.kv_bytes_per_token
-    arithmetic = 2 * count / rates.products + attention / rates.floats
+    arithmetic = 2 * count / rates.products + attention / rates.attention
     return 1 / max(arithmetic, traffic / machine.memory_rate())
 
 

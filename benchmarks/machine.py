@@ -1,5 +1,6 @@
 """What this CPU can do at best, on torch's present number of threads."""
 
+import math
 import platform
 import timeit
 from collections.abc import Callable
@@ -19,7 +20,7 @@ class Arithmetic(NamedTuple):
     """Operations a second."""
 
     products: float  # with a model's weights
-    floats: float
+    attention: float  # in floats, or in 16-bit integers at half the rate of bytes
 
 
 def cpu_name() -> str:
@@ -36,9 +37,9 @@ def arithmetic(is_quantised: bool) -> Arithmetic:
     for dtype in ("auto", "float32"):
         kernel = choose_kernel(torch.device("cpu"), dtype)
         seconds[dtype] = _best_seconds(partial(kernel.linear(weight), x.to(kernel.activations)), 10)
-    if is_quantised:
-        seconds["int8"] = _best_seconds(partial(torch._int_mm, x.char(), weight.char()), 10)
-    return Arithmetic(2 * _SIZE**3 / min(seconds.values()), 2 * _SIZE**3 / seconds["float32"])
+    in_bytes = _best_seconds(partial(torch._int_mm, x.char(), weight.char().T), 10)
+    products = min(*seconds.values(), in_bytes if is_quantised else math.inf)
+    return Arithmetic(2 * _SIZE**3 / products, 2 * _SIZE**3 / min(seconds["float32"], 2 * in_bytes))
 
 
 def memory_rate() -> float:

@@ -19,7 +19,7 @@ from deployments.engines.torch_engine.native.packing import PackedMatrix, Packer
 from deployments.engines.torch_engine.native.sharing import SharedMemory
 
 # The packages that read and pack weights, which may be upgraded while a server runs.
-_READERS = [Path(package.__file__).parent for package in (startup, torch_engine)]
+_READERS = [Path(package.__path__[0]) for package in (startup, torch_engine)]
 # The fields of a struct in c/api.h. A number is a vector's offset.
 Fields = dict[str, int | PackedMatrix]
 
