@@ -20,7 +20,8 @@ from tests.resources import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOLDERS = ("benchmarks", "cache", "dashboards", "deployments", "docs", "router", "tests")
-STARTS = (ROOT, ROOT / "deployments", ROOT / "deployments/engines/vllm_engine")
+ENGINES = ROOT / "deployments/engines"
+STARTS = (ROOT, ROOT / "deployments", ENGINES / "vllm_engine", ENGINES / "torch_engine/native/c")
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
