@@ -2,19 +2,19 @@
 
 python -m benchmarks.llama_cpp FOLDER_OF_BINARIES FILE.gguf...
 
-In each round of a test, llama.cpp runs, then warmslot, and then the machine's limits are timed.
-Each figure is the median of the rounds. The first round tries llama.cpp with flash attention on and
-off, and the better setting is kept for that test.
+In each round of a test, llama.cpp runs with flash attention off and on, then warmslot runs, and
+then the machine's limits are timed. Each figure is the median of the rounds, and llama.cpp's is that
+of its better setting.
 """
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -34,6 +34,8 @@ from deployments.engines.torch_engine.start import BATCH_TOKENS
 from deployments.protocol import Request
 
 DECODE_STEPS = 16
+# warmslot's weights lie on huge pages. With these, llama.cpp reads its own into such memory too.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "LLAMA_ARG_LOAD_MODE": "none"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def peer_rate(binaries: Path, gguf: Path, test: Test, flash: str) -> float:
         "--output-format jsonl"
     )
     command = [str(binaries / "llama-batched-bench"), "-m", str(gguf), *options.split()]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, env=os.environ | HUGE_PAGES, capture_output=True, text=True)
     lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     if done.returncode or not lines:
         raise SystemExit(f"llama-batched-bench failed:\n{done.stderr[-2000:]}")
@@ -108,14 +110,17 @@ def compare(binaries: Path, gguf: Path, tests: list[Test], flashes: list[str], r
     model_dir = engine.find_model(str(gguf))
     runner, weights = ModelRunner(model_dir, "cpu"), Weights(model_dir)
     for test in tests:
-        peer, ours, rows = partial(peer_rate, binaries, gguf, test), our_rates(runner, test), []
-        first, flash = max((peer(flash), flash) for flash in flashes)
-        for index in range(rounds):
-            theirs, rate = peer(flash) if index else first, next(ours)
-            share = rate / limit(runner, weights, test)
-            rows.append((theirs, rate, rate / theirs, share))
-        theirs, rate, ratio, share = map(median, zip(*rows, strict=True))
-        low, high = (pick(row[2] for row in rows) for pick in (min, max))
+        peers: dict[str, list[float]] = {flash: [] for flash in flashes}
+        rates, ours, shares = our_rates(runner, test), [], []
+        for _ in range(rounds):
+            for flash, found in peers.items():
+                found.append(peer_rate(binaries, gguf, test, flash))
+            ours.append(next(rates))
+            shares.append(ours[-1] / limit(runner, weights, test))
+        theirs, flash = max((median(found), flash) for flash, found in peers.items())
+        ratios = [own / peer for own, peer in zip(ours, peers[flash], strict=True)]
+        rate, ratio, share = median(ours), median(ratios), median(shares)
+        low, high = min(ratios), max(ratios)
         print(
             f"| {gguf.stem} | {torch.get_num_threads()} | {test.name} | {theirs:.1f} ({flash}) "
             f"| {rate:.1f} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {share:.0%} |",

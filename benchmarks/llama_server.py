@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.llama_cpp import HUGE_PAGES
 from benchmarks.server import Server, free_port, run_server, serve_run
 from deployments.replay.bench import Json, Workload, replay
 from deployments.replay.readers import read_dialogues
@@ -30,7 +31,7 @@ def start_peer(binary: Path, gguf: Path, slots: int, flags: str) -> AbstractCont
         f"--host 127.0.0.1 --port {port} --offline --no-webui --threads {threads} "
         f"--parallel {slots} --ctx-size {slots * SLOT_TOKENS} {flags}"
     )
-    return run_server([binary, "--model", gguf, *shlex.split(options)], port)
+    return run_server([binary, "--model", gguf, *shlex.split(options)], port, HUGE_PAGES)
 
 
 def measure(name: str, server: Server, dialogues: Sequence[Json], workload: Workload) -> float:

@@ -76,7 +76,9 @@ INLINE void multiply_panel(const Part *part, int panel, int rows, Format format)
 #pragma GCC unroll 1
     for (unsigned run = 0; run < runs; run++, x += rows) {
         // Fetch the weights that come later, and a few of the rows that the sums will go to.
-        prefetch(weights + (size_t)run * run_bytes + STREAM_AHEAD, run_bytes);
+        // A run reads from all over its block, so the distance counts from the block's end.
+        const char *later = weights + (size_t)(run + runs_in_block) * run_bytes + STREAM_AHEAD;
+        for (int i = 0; i < run_bytes; i += CACHE_LINE) __builtin_prefetch(later + i, 0, 3);
         for (int r = run * fetches; rows > 1 && r < min(rows, (run + 1) * fetches); r++) {
             prefetch(y + (size_t)r * p->stride, PANEL * sizeof(float));
         }
