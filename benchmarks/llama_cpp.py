@@ -3,8 +3,8 @@
 python -m benchmarks.llama_cpp FOLDER_OF_BINARIES FILE.gguf...
 
 In each round of a test, llama.cpp runs with flash attention off and on, then warmslot runs, and
-then the machine's limits are timed. Each figure is the median of the rounds, and llama.cpp's is that
-of its better setting.
+then the machine's limits are timed. Each figure is the median of the rounds, and llama.cpp's is
+that of its better setting.
 """
 
 import argparse
