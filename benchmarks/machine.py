@@ -1,6 +1,5 @@
 """What this CPU can do at best, on torch's present number of threads."""
 
-import math
 import platform
 import timeit
 from collections.abc import Callable
@@ -20,7 +19,7 @@ class Arithmetic(NamedTuple):
     """Operations a second."""
 
     products: float  # with a model's weights
-    attention: float  # in floats, or in 16-bit integers at half the rate of bytes
+    attention: float  # in 16-bit integers, at twice the rate of floats
 
 
 def cpu_name() -> str:
@@ -31,15 +30,18 @@ def cpu_name() -> str:
 
 
 def arithmetic(is_quantised: bool) -> Arithmetic:
-    """Time large products on torch's best kernels."""
+    """Time large products on torch's best kernels.
+
+    torch has no quick integer product without VNNI. But a vector holds four times as many bytes
+    as floats, so no kernel could do better than that.
+    """
     weight, x = torch.randn(2, _SIZE, _SIZE)
     seconds = {}
     for dtype in ("auto", "float32"):
         kernel = choose_kernel(torch.device("cpu"), dtype)
         seconds[dtype] = _best_seconds(partial(kernel.linear(weight), x.to(kernel.activations)), 10)
-    in_bytes = _best_seconds(partial(torch._int_mm, x.char(), weight.char().T), 10)
-    products = min(*seconds.values(), in_bytes if is_quantised else math.inf)
-    return Arithmetic(2 * _SIZE**3 / products, 2 * _SIZE**3 / min(seconds["float32"], 2 * in_bytes))
+    products = seconds["float32"] / 4 if is_quantised else min(seconds.values())
+    return Arithmetic(2 * _SIZE**3 / products, 2 * _SIZE**3 / (seconds["float32"] / 2))
 
 
 def memory_rate() -> float:

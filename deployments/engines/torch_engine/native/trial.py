@@ -76,8 +76,8 @@ def _multiplies(library: Library, format: str, rows: int) -> bool:
     scales = rng.uniform(0.5, 1, (*blocks.shape[:2], traits.halves)).astype(np.float16)
     blocks[..., traits.halves_at : traits.halves_at + 2 * traits.halves] = scales.view(np.uint8)
     weight = Quantised(format, (outputs, inputs), blocks.reshape(outputs, -1))
-    x = torch.from_numpy(rng.integers(-127, 128, (rows, inputs)).astype(np.float32))
-    x[:, ::32] = 127
+    x = torch.from_numpy(rng.integers(-63, 64, (rows, inputs)).astype(np.float32))
+    x[:, ::32], x[:, 1::32] = 127, 0
 
     file = io.BytesIO()
     packed = Packer(library, "float16", file).matrix(weight)

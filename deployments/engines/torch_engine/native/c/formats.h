@@ -52,7 +52,7 @@ INLINE uvec bits_of(Block block, int word, int from, int count) {
 
 // A run of inputs, for a vector of outputs.
 typedef struct {
-    uvec quants[2 * QUADS];  // The second half is room for `prepare_bytes`.
+    uvec quants[QUADS];
     vec scales[2], min;  // a scale for each group
 } Run;
 

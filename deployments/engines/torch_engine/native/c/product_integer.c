@@ -7,11 +7,17 @@
 
 #define SIDES (REGISTERS / 16)                 // of a panel that fit in the registers together
 #define TILE_ROWS (QUADS_AT_ONCE < 8 ? 4 : 1)  // that pass together
-#define STREAM_AHEAD 4096                      // bytes
+#define STREAM_AHEAD (LANES == 16 ? 4096 : 1024)  // bytes: the best on Zen 5, and on Zen 3
 
 // What `add_dot` sees on top of each quant.
 INLINE int offset_of(Format format) {
     return TRAITS[format].bits == 8 ? BYTE_OFFSET : TRAITS[format].offset;
+}
+
+// Add to each lane its neighbour.
+INLINE vec sum_pairs(vec x) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof x)));
+    return x + (vec)((pairs)x << 32 | (pairs)x >> 32);
 }
 
 void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows) {
@@ -19,6 +25,9 @@ void round_to_bytes(const float *row, int inputs, Format format, Activations *ro
     for (const float *x = row; x < row + inputs; x += RUN, rounded += rows) {
         vec peaks = splat(1e-30f), sums[2] = {0};
         EACH(i, RUN / LANES) peaks = larger(peaks, absolute(load(x + i * LANES)));
+        if (NARROW_PAIRS && traits->bits == 8) {
+            EACH(i, RUN / LANES) peaks = larger(peaks, absolute(sum_pairs(load(x + i * LANES))));
+        }
         float peak = largest_lane(peaks), factor = 127 / peak;
         EACH(i, RUN / LANES) {
             vec shifted = load(x + i * LANES) * factor + ROUNDER;
@@ -75,20 +84,25 @@ INLINE void multiply_panel(const Part *part, int panel, int rows, Format format)
 
 #pragma GCC unroll 1
     for (unsigned run = 0; run < runs; run++, x += rows) {
-        // Fetch the weights that come later, and a few of the rows that the sums will go to.
-        // A run reads from all over its block, so the distance counts from the block's end.
-        const char *later = weights + (size_t)(run + runs_in_block) * run_bytes + STREAM_AHEAD;
-        for (int i = 0; i < run_bytes; i += CACHE_LINE) __builtin_prefetch(later + i, 0, 3);
+        // Fetch a few of the rows that the sums will go to.
         for (int r = run * fetches; rows > 1 && r < min(rows, (run + 1) * fetches); r++) {
             prefetch(y + (size_t)r * p->stride, PANEL * sizeof(float));
         }
         unsigned index = run % runs_in_block;
         const char *block = weights + (size_t)(run - index) * run_bytes;
+        // A run reads from all over its block, so the distance counts from the block's end.
+        const char *later = weights + (size_t)(run + runs_in_block) * run_bytes + STREAM_AHEAD;
 #pragma GCC unroll 1
         for (int side = 0; side < 2; side += SIDES) {
+            // A share at a time, since the CPU drops prefetches that come in a burst.
+            for (int i = 0; i < run_bytes * SIDES / 2; i += CACHE_LINE) {
+                __builtin_prefetch(later + side * run_bytes / 2 + i, 0, 3);
+            }
             Run unpacked[SIDES];
             EACH(s, SIDES) unpack(unpacked + s, block_at(block, side + s, format), index, format);
-            if (traits.bits == 8) EACH(s, SIDES) prepare_bytes(unpacked[s].quants);
+            if (traits.bits == 8) {
+                EACH(s, SIDES) EACH(q, QUADS) unpacked[s].quants[q] ^= BYTE_OFFSET * 0x01010101u;
+            }
             int r = 0;
             for (; r + TILE_ROWS <= rows; r += TILE_ROWS) {
                 multiply_tile(sums + r, side, unpacked, x + r, TILE_ROWS, format);

@@ -36,8 +36,8 @@ def as_floats(weight):
 
 def exact_rows(rows, inputs):
     """Rows that neither bfloat16 nor bytes round, with another scale for each 32 inputs."""
-    x = torch.randint(-127, 128, (rows, -(-inputs // 32), 32)).float()
-    x[..., 5] = 127
+    x = torch.randint(-63, 64, (rows, -(-inputs // 32), 32)).float()
+    x[..., 4:8] = torch.tensor([0, 127, -127, 100])  # No pair adds up to more than these.
     return (
         (x * 2.0 ** torch.randint(-10, -6, (*x.shape[:2], 1))).flatten(1)[:, :inputs].contiguous()
     )
@@ -120,7 +120,8 @@ def test_the_largest_quants_and_rows_overflow_no_sum(library, format, byte):
     blocks[:, : traits.halves_at] = blocks[:, traits.halves_at + 2 * traits.halves :] = byte
     x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
     actual = multiply(library, x, torch.zeros(2, 16), ASSIGN=Matrix(library, weight))
-    torch.testing.assert_close(actual, F.linear(x, as_floats(weight)), atol=1e-4, rtol=1e-4)
+    rounding = 1e-2 if format == "Q8_0" else 1e-4  # Where pairs must fit a byte, 63.5 becomes 64.
+    torch.testing.assert_close(actual, F.linear(x, as_floats(weight)), atol=1e-4, rtol=rounding)
 
 
 def test_rows_are_rounded_to_the_nearest_byte_of_their_run(library):
@@ -129,7 +130,9 @@ def test_rows_are_rounded_to_the_nearest_byte_of_their_run(library):
     identity = Matrix(library, quantise(torch.eye(64) * 127, "Q8_0"))
     actual = multiply(library, x, torch.zeros(9, 64), ASSIGN=identity) / 127
     assert not actual[2:4].isfinite().any()
-    half_steps = x.view(9, 2, 32).abs().amax(2).repeat_interleave(32, 1) / 254
+    pairs = x.view(9, 2, 16, 2)
+    peaks = torch.maximum(pairs.abs().amax(3), pairs.sum(3).abs()).amax(2)
+    half_steps = peaks.repeat_interleave(32, 1) / 254
     assert ((actual - x).abs() <= 1.001 * half_steps)[[0, 1, *range(4, 9)]].all()
 
 

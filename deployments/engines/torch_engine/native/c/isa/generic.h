@@ -36,10 +36,10 @@ INLINE float largest_lane(vec x) {
     return largest;
 }
 
-// Put eight vectors of signed 8-bit quants in the form that `add_dot` takes, which may fill 16
-// vectors, and may add an offset to each quant.
+// For 8-bit quants, `add_dot` may need two things: an offset of 128 on each, which makes them
+// unsigned, and rows scaled so that even the sum of two neighbours fits in a byte.
 #define BYTE_OFFSET 0
-INLINE void prepare_bytes(uvec *quants) {}
+#define NARROW_PAIRS 0
 
 #define QUADS_AT_ONCE 8  // the most that `add_dot` wants in one call
 

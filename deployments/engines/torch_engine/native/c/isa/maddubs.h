@@ -3,15 +3,8 @@
 // MADDUBS multiplies unsigned by signed bytes, and adds neighbours into 16 bits. Such sums are
 // added for as long as they must fit, and MADD then adds neighbours again, into 32 bits.
 
-// With 8-bit quants even one pair could overflow, so each goes in as two unsigned ones of 4 bits.
 #define BYTE_OFFSET 128
-INLINE void prepare_bytes(uvec *quants) {
-    EACH(i, 8) {
-        quants[8 + i] = (quants[i] >> 4 & 0x0f0f0f0f) ^ 0x08080808;
-        quants[i] &= 0x0f0f0f0f;
-        __asm__("" : "+v"(quants[i]), "+v"(quants[8 + i]));  // Once, and not again for each row.
-    }
-}
+#define NARROW_PAIRS 1  // Or MADDUBS could saturate. 255 * 128 fits in 16 bits.
 
 #define QUADS_AT_ONCE 8
 
@@ -24,22 +17,14 @@ INLINE svec add_pairs(svec sum, uvec quants, uvec x) {
     return sum;
 }
 
-INLINE ivec widen_pairs(svec sum, int16_t factor) { return (ivec)MADD(sum, factor + (svec){0}); }
-
 INLINE ivec add_dot(ivec sum, const uvec *quants, const int8_t *x, int count, int bits) {
-    svec low = {0}, high = {0};
-    if (bits == 8) {
-        EACH(i, count) {
-            uvec quad = splat_quad(x + 4 * i);
-            low = add_pairs(low, quants[i], quad);
-            high = add_pairs(high, quants[8 + i], quad);
-        }
-        return sum + widen_pairs(low, 1) + widen_pairs(high, 16);
-    }
-    const int run = 128 >> bits;  // run * 2 * 2^bits * 127 < 2^15
+    const int run = max(1, 128 >> bits);  // run * 2 * 2^bits * 127 < 2^15
+    svec pairs = {0};
     EACH(i, count) {
-        low = add_pairs(low, quants[i], splat_quad(x + 4 * i));
-        if ((i + 1) % run == 0 || i + 1 == count) sum += widen_pairs(low, 1), low = (svec){0};
+        pairs = add_pairs(pairs, quants[i], splat_quad(x + 4 * i));
+        if ((i + 1) % run && i + 1 < count) continue;
+        sum += (ivec)MADD(pairs, 1 + (svec){0}), pairs = (svec){0};
+        __asm__("" : "+v"(sum));
     }
     return sum;
 }
