@@ -8,6 +8,8 @@ import contextlib
 import fcntl
 import mmap
 import os
+import random
+import stat
 import tempfile
 import time
 import weakref
@@ -19,6 +21,8 @@ from typing import IO
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # Moves memory onto huge pages, from Linux 6.1 on.
+_AGREED = 0o600  # as a file's mode. A new one has 0o777 or 0o666.
+_MAX_TRIES = 50  # A process that is frozen as it makes its offer must not hold up the rest.
 
 Fill = Callable[[IO[bytes]], None]
 
@@ -57,7 +61,7 @@ def _open_filled(key: str, fill: Fill) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
         file: IO[bytes]
         try:
-            file = stack.enter_context(_open_oldest(f"warmslot-{key}-"))
+            file = stack.enter_context(_open_agreed(f"warmslot-{key}-"))
             fcntl.flock(file, fcntl.LOCK_UN)  # These two only try what `_fill_once` will need.
             _is_whole(file)
         except (AttributeError, OSError):  # This is not Linux, or a sandbox forbids it.
@@ -86,18 +90,28 @@ def _is_whole(file: IO[bytes]) -> bool:
     return bool(fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE)
 
 
-def _open_oldest(prefix: str) -> IO[bytes]:
-    """Offer a new file before looking, so that processes that start together agree on one."""
-    name = f"{prefix}{time.monotonic_ns():020}"
-    with os.fdopen(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "rb") as own:
-        for target, link in sorted(_open_files(f"/memfd:{prefix}")):
-            with contextlib.suppress(OSError):  # Its holder may have closed it since.
-                file = link.open("rb")
-                is_same = str(_link_to(file).readlink()) == target
-                if is_same and os.fstat(file.fileno()).st_uid == os.geteuid():
-                    return file
-                file.close()
-        return _link_to(own).open("rb")
+def _open_agreed(name: str) -> IO[bytes]:
+    """Offer a new file before looking, so that of two that start together, one sees the other.
+
+    Whoever sees no other offer marks its own as agreed. Those that see only offers try again.
+    """
+    tries = 0
+    while True:
+        began, tries = time.monotonic(), tries + 1
+        with os.fdopen(os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "rb") as own:
+            is_alone = True
+            for target, link in _open_files(f"/memfd:{name}"):
+                with contextlib.suppress(OSError), link.open("rb") as file:  # It may be closed now.
+                    status = os.fstat(file.fileno())
+                    if str(_link_to(file).readlink()) != target or status.st_uid != os.geteuid():
+                        continue
+                    if stat.S_IMODE(status.st_mode) == _AGREED:
+                        return _link_to(file).open("rb")
+                    is_alone &= os.path.sameopenfile(file.fileno(), own.fileno())
+            if is_alone or tries == _MAX_TRIES:
+                os.fchmod(own.fileno(), _AGREED)
+                return _link_to(own).open("rb")
+        time.sleep(random.SystemRandom().uniform(0, 10) * (time.monotonic() - began))
 
 
 def _open_files(prefix: str) -> Iterator[tuple[str, Path]]:

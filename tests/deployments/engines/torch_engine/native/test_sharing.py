@@ -62,6 +62,18 @@ def test_those_that_start_together_fill_it_once(key):
     assert len({content(memory) for memory in memories}) == 1
 
 
+def test_one_that_is_overtaken_as_it_starts_joins_the_other(key, monkeypatch):
+    create, others = os.memfd_create, []
+
+    def create_late(*arguments):
+        monkeypatch.setattr(os, "memfd_create", create)
+        others.append(SharedMemory(key, holding(b"first")))
+        return create(*arguments)
+
+    monkeypatch.setattr(os, "memfd_create", create_late)
+    assert content(SharedMemory(key, holding(b"second"))) == b"first"
+
+
 def test_one_that_waits_takes_over_from_one_that_fails(key):
     waiting = []
 
