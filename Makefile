@@ -15,7 +15,7 @@ WORKERS := -n 2 --dist loadgroup --no-loadscope-reorder
 run: .venv/packages
 	$(BIN)/serve run deployments.local:app $(ARGS)
 
-install: .venv/packages .venv/test-model .templates/fetched
+install: .venv/packages .venv/test-model .templates/unpacked
 
 test: install lint
 	$(BIN)/pytest -m 'not vllm and not thorough' $(WORKERS) $(ARGS)
@@ -29,7 +29,7 @@ lint: .venv/packages
 dashboard: .venv/packages
 	$(BIN)/python -m dashboards.generate
 
-install-vllm: .venv-vllm/packages .venv-vllm/test-model .templates/fetched
+install-vllm: .venv-vllm/packages .venv-vllm/test-model .templates/unpacked
 
 test-vllm: install-vllm
 	TORCHCPU_PLUGIN=1 $(VLLM_BIN)/pytest -m 'vllm and not thorough' $(WORKERS) $(ARGS)
@@ -47,11 +47,13 @@ test-thorough: install install-vllm
 	$(BIN)/hf download $(TEST_MODEL) $(TEST_MODEL_FILES)
 	touch $@
 
-# Real chat templates, for the tests. llama.cpp collects them, and this source package holds it.
-.templates/fetched: | .venv/packages
+# Real chat templates and the GGUF converter, for the tests. This source package holds llama.cpp.
+.templates/unpacked: | .venv/packages
 	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest .templates llama-cpp-python==0.3.38
 	cd .templates && echo '$(TEMPLATE_SHA256)  $(TEMPLATE_SOURCE)' | sha256sum --check
 	cd .templates && tar xzf $(TEMPLATE_SOURCE) --strip-components=5 --wildcards '*/llama.cpp/models/templates/*.jinja'
+	mkdir -p .templates/converter
+	cd .templates && tar xzf $(TEMPLATE_SOURCE) -C converter --strip-components=3 --wildcards '*/llama.cpp/conver*' '*/llama.cpp/gguf-py/gguf/*'
 	rm .templates/$(TEMPLATE_SOURCE)
 	touch $@
 

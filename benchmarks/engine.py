@@ -23,10 +23,10 @@ from cache.options import CacheOptions
 from deployments.config import Settings
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
 from deployments.engines.state import ReplicaState
-from deployments.engines.torch_engine.model.architecture import Architecture
 from deployments.engines.torch_engine.model.linear import choose_kernel
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.start import BATCH_TOKENS
+from deployments.models.architecture import Architecture
 from deployments.protocol import EngineError, Request
 from deployments.startup.model_files import fetch_model
 

@@ -1,6 +1,6 @@
 """The device's KV blocks: who uses each, and which prefix it holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cache.events import Cleared, Event, EventLog, Removed, Stored
@@ -86,7 +86,12 @@ class BlockPool:
             else:
                 self._free.append(block)
 
-    def publish(self, table: list[int], hashes: Sequence[BlockHash], filled: range) -> None:
+    def publish(
+        self,
+        table: list[int] | dict[int, int],
+        hashes: Sequence[BlockHash] | Mapping[int, BlockHash],
+        filled: Iterable[int],
+    ) -> None:
         """Make the blocks `filled` of a block table findable by their hashes.
 
         Where another block holds the same prefix already, the table switches to that one.

@@ -57,7 +57,9 @@ class Engines:
 def assert_no_block_in_use(replica):
     """Give the copies that are under way some time to end."""
     deadline = time.monotonic() + 60
-    while count := replica.engine.load().used_blocks:
+    states = getattr(getattr(replica.engine, "scheduler", None), "states", None)
+    pools = [group.pool for group in states.groups.values()] if states else []
+    while count := replica.engine.load().used_blocks + sum(pool.num_in_use for pool in pools):
         assert time.monotonic() < deadline, f"{count} blocks are still in use"
         time.sleep(0.01)
 

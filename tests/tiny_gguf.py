@@ -49,7 +49,11 @@ def write_gguf(path, folder, format="F32", *, metadata=None, tensors=None, **wri
     config = AutoConfig.from_pretrained(folder)
     family = "llama" if config.model_type == "mistral" else config.model_type
     writer = gguf.GGUFWriter(path, family, **writer_options)
-    entries = _settings(config, family) | _vocabulary(folder, config) | (metadata or {})
+    entries = (
+        _settings(config, family)
+        | vocabulary(folder, config.vocab_size, config.bos_token_id, config.eos_token_id)
+        | (metadata or {})
+    )
     for key, value in entries.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -112,9 +116,9 @@ def _settings(config, family):
     return {f"{family}.{key}": value for key, value in settings.items()}
 
 
-def _vocabulary(folder, config):
+def vocabulary(folder, size, bos=1, eos=2):
     """Take SmolLM2's tokenizer if it is there. Else the words are single bytes, and "ab"."""
-    if (folder / "tokenizer.json").is_file():
+    if (folder / "tokenizer_config.json").is_file():
         own = json.loads((folder / "tokenizer.json").read_text())
         tokens = sorted(own["model"]["vocab"], key=own["model"]["vocab"].get)
         merges, num_special = own["model"]["merges"], len(own["added_tokens"])
@@ -122,8 +126,8 @@ def _vocabulary(folder, config):
     else:
         tokens = ["<unk>", "<s>", "</s>", "ab", "Ġ", "Ċ"]
         tokens += sorted(set(ByteLevel.alphabet()) - set(tokens))
-        tokens += [f"word{token}" for token in range(len(tokens), config.vocab_size)]
-        tokens, merges, num_special = tokens[: config.vocab_size], ["a b"], 3
+        tokens += [f"word{token}" for token in range(len(tokens), size)]
+        tokens, merges, num_special = tokens[:size], ["a b"], 3
         template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     return {
         "tokenizer.ggml.model": "gpt2",
@@ -131,8 +135,8 @@ def _vocabulary(folder, config):
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": [3] * num_special + [1] * (len(tokens) - num_special),
         "tokenizer.ggml.merges": merges,
-        "tokenizer.ggml.bos_token_id": config.bos_token_id,
-        "tokenizer.ggml.eos_token_id": config.eos_token_id,
+        "tokenizer.ggml.bos_token_id": bos,
+        "tokenizer.ggml.eos_token_id": eos,
         "tokenizer.chat_template": template,
     }
 

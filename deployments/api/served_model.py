@@ -18,7 +18,7 @@ from deployments.api.errors import ApiError
 from deployments.api.generation import SamplingDefaults
 from deployments.api.text import Spellings
 from deployments.config import Settings
-from deployments.startup.model_config import read_config, read_text_config
+from deployments.models.config import read_config, read_text_config
 from deployments.startup.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from deployments.models.config import read_config
 from deployments.startup.gguf_model.index import is_gguf, read_index
-from deployments.startup.model_config import read_config
 
 
 def identify(model_dir: Path, prefers_pickles: bool = False) -> list[object]:

@@ -165,9 +165,11 @@ class ReplicaState:
         with self.lock:
             events = None if since is None else self.log.since(since)
             news = self.log.snapshot() if events is None else events
-            for listing in self.log.snapshot() if repairs and events is not None else ():
-                if isinstance(listing, Stored) and listing.tier != "disk":
-                    news += [Cleared(listing.tier), listing]
+            if repairs and events is not None:
+                listed = [
+                    e for e in self.log.snapshot() if isinstance(e, Stored) and e.tier != "disk"
+                ]
+                news += [*map(Cleared, dict.fromkeys(each.tier for each in listed)), *listed]
             rates = self.rates.read(now)
             figures = rates, self.count_capacity(rates), self.slots.count_leases(now), now
             num_marked = max(table.count_blocks(now) for table in self.marks.values())

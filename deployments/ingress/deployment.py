@@ -33,10 +33,10 @@ from deployments.ingress.recorder import Recorder
 from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.ingress.scrape import Scraper
 from deployments.ingress.siblings import Siblings
+from deployments.models.config import read_text_config
 from deployments.rpc.calls import PinnedCalls
 from deployments.rpc.control import ReplicaControl, count_wanted
 from deployments.startup.machine import count_cores, freeze_heap
-from deployments.startup.model_config import read_text_config
 from deployments.startup.model_files import fetch_model
 from router import membership
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from deployments.config import Settings, StartupError
+from deployments.models.config import UnsupportedModelError
 from deployments.startup.gguf_model.sources import download_gguf, find_gguf
-from deployments.startup.model_config import UnsupportedModelError
 from deployments.startup.weight_files import INDEX, SINGLE, shard_names, weight_files
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]

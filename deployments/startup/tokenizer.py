@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tokenizers import Tokenizer
 
-from deployments.startup.model_config import UnsupportedModelError, read_config
+from deployments.models.config import UnsupportedModelError, read_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

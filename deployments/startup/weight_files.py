@@ -2,8 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
+from deployments.models.config import UnsupportedModelError, read_config
 from deployments.startup.gguf_model.index import is_gguf, read_index
-from deployments.startup.model_config import UnsupportedModelError, read_config
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 

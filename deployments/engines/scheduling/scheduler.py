@@ -1,11 +1,12 @@
 """Decides what each step computes: one token budget, admission and preemption. No tensors."""
 
 from bisect import insort
+from collections import abc
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from cache.hashing import count_held, count_shared
+from cache.hashing import BlockHash, count_held, count_shared
 from cache.pool import BlockPool
 from cache.tiers.copying import Copied
 from deployments.engines.interface import EngineStats
@@ -13,6 +14,7 @@ from deployments.engines.scheduling.order import split_queue, virtual_arrival
 from deployments.engines.scheduling.sequence import Sequence
 from deployments.engines.scheduling.speculation.speculator import Speculator
 from deployments.engines.scheduling.speculation.trees import MoveRows
+from deployments.engines.scheduling.state_cache import StateCache
 from deployments.engines.scheduling.step import Result, Span, Step
 from deployments.engines.scheduling.transfers import Restoring, Transfers
 from deployments.engines.state import ReplicaState
@@ -32,13 +34,15 @@ class Limits:
     short_first: bool = True
     speculation: bool = False
     overtakes: bool = True  # False lets a prompt that has begun finish first, as vLLM does.
+    state_pages: tuple[int, ...] = ()  # for each of the layout's groups that has state
 
 
 class Scheduler:
     def __init__(self, state: ReplicaState, limits: Limits, move: MoveRows | None = None) -> None:
-        """Speculation needs `move`, which copies rows of the KV."""
+        """Speculation needs `move`, which copies rows of the KV, and a model without state."""
         self.pool = BlockPool(state.num_blocks, state.log, state.leases)
-        self.transfers = Transfers(self.pool, state)
+        self.states = StateCache(state, limits.state_pages)
+        self.transfers = Transfers(self.pool, self.states, state)
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.stats = EngineStats()
@@ -48,7 +52,7 @@ class Scheduler:
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
         self._speculator = None
-        if limits.speculation and move:
+        if limits.speculation and move and not state.layout.stateful:
             self._speculator = Speculator(self._sequences, self.pool, state, self.stats, move)
 
     def add(self, request: Request, now: float) -> None:
@@ -98,8 +102,9 @@ class Scheduler:
                     sequence.awaited_prefix = True  # It still belongs to this static batch.
                     continue
                 admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
-            if sequence.blocks and budget and not sequence.num_restoring:
-                step.spans.append(self._span(sequence, budget))
+            is_ready = sequence.blocks and not sequence.num_restoring
+            if is_ready and (room := self.states.count_room(sequence, budget)):
+                step.spans.append(self._span(sequence, room))
                 budget -= len(step.spans[-1].tokens)
         if self._speculator:
             self._speculator.extend(step, budget, now)
@@ -143,6 +148,9 @@ class Scheduler:
         """Let a sequence go on from as far as its restore came."""
         self.transfers.end_restore(restoring)
         found = self._state.record_copies(copies, now)
+        plan = restoring.plan
+        if restoring.pages and sum(found.values()) < (plan.stop - plan.start) * self._block_size:
+            found = {}  # The state serves only the point at the plan's end.
         if restoring.is_wanted:
             sequence = restoring.sequence
             sequence.num_restoring = 0
@@ -152,6 +160,7 @@ class Scheduler:
     def clear(self) -> None:
         """Empty the cache. Running requests go on, and add nothing to it."""
         self.pool.clear()
+        self.states.clear()
         if self._speculator:
             self._speculator.clear()
         for sequence in self.running:
@@ -166,7 +175,7 @@ class Scheduler:
         for place, sequence in enumerate(self.waiting):
             if place < _REESTIMATED or not sequence.work:
                 coming = self._count_coming(sequence, prefilling)
-                cached = count_held(sequence.hashes, self.pool.by_hash, coming)
+                cached = self._count_on_device(sequence.hashes, coming)
                 sequence.work = range(cached * self._block_size, len(sequence.tokens))
             prompts.append((sequence.request, sequence.work))
         queue, deferred = split_queue(prompts)
@@ -175,10 +184,15 @@ class Scheduler:
         context = sum(len(sequence.tokens) for sequence in self._sequences.values())
         return Load(*counts, queue, *blocks, context_tokens=context, deferred=deferred)
 
+    def _count_on_device(self, hashes: abc.Sequence[BlockHash], start: int = 0) -> int:
+        """Count the leading blocks that a prompt need not compute, taking `start` as given."""
+        held = count_held(hashes, self.pool.by_hash, start)
+        return max(start, self.states.resume_point(hashes, held))
+
     def _queue_time(self, request: Request, now: float) -> float:
         seconds = 0.0
         if self._limits.short_first:
-            num_on_device = count_held(request.hashes, self.pool.by_hash)
+            num_on_device = self._count_on_device(request.hashes)
             seconds = self._state.estimate_prefill(request, num_on_device, now)
         return virtual_arrival(request, now, seconds)
 
@@ -202,6 +216,9 @@ class Scheduler:
         self.stats.preemptions += 1
 
     def _release(self, sequence: Sequence, now: float) -> None:
+        self.states.release(sequence, now)
+        last_point = self._state.planner.floor(sequence.num_computed // self._block_size)
+        self.transfers.save_checkpoint(sequence, last_point, now)
         self.pool.release(sequence.blocks, now)
         sequence.blocks, sequence.num_computed = [], 0
         sequence.num_restoring, sequence.is_caching = 0, True
@@ -231,18 +248,24 @@ class Scheduler:
         """Reserve blocks for the whole prompt, so that only a growing output forces preemption."""
         if len(self.running) >= self._limits.max_running:
             return False
-        cached = self.pool.match(sequence.hashes[: self._num_reusable(sequence)])
+        matched = self.pool.match(sequence.hashes[: self._num_reusable(sequence)])
+        cached = matched[: self.states.resume_point(sequence.hashes, len(matched))]
         num_new = -(-len(sequence.tokens) // self._block_size) - len(cached)
         if not self.pool.can_allocate(num_new, keeping=cached):
             return False
+        if not self.states.can_admit(sequence, len(cached)):
+            return False
+        self.states.admit(sequence, len(cached))
         self.pool.acquire(cached)
         sequence.blocks = cached + self.pool.allocate(num_new)
         sequence.num_computed = len(cached) * self._block_size
         wanted = range(len(cached), self._num_reusable(sequence))
         planned = self.transfers.restore(sequence, wanted, now)
         sequence.num_restoring = planned * self._block_size if planned > len(cached) else 0
+        if self.states.groups:
+            self._choose_points(sequence, len(matched), {len(cached), planned})
         if not sequence.found:
-            on_device = count_held(sequence.hashes, self.pool.by_hash, len(cached))
+            on_device = self._count_on_device(sequence.hashes, len(cached))
             beyond = range(on_device, len(sequence.hashes))
             available = self._state.count_available(sequence.hashes, beyond)
             sequence.lookup = Lookup(available, planned)
@@ -252,24 +275,43 @@ class Scheduler:
         insort(self.running, sequence, key=_rank)
         return True
 
+    def _choose_points(self, sequence: Sequence, num_matched: int, resumed: set[int]) -> None:
+        """Choose where to keep state. The end of the answer joins these when it is known."""
+        request, size, floor = sequence.request, self._block_size, self._state.planner.floor
+        last = self._state.layout.last_point(len(request.prompt))
+        # Others may branch off where it does. A template may rewrite its last block.
+        junction = min(last, max(num_matched, self._state.count_stored(sequence.hashes)))
+        marked = {num_tokens // size for _, num_tokens in request.marks if num_tokens}
+        points = {junction, last, max(0, len(request.hashes) - 1), *marked}
+        sequence.unsaved_points = set(map(floor, points | resumed))
+        sequence.points |= points | resumed | sequence.unsaved_points
+
     def _span(self, sequence: Sequence, budget: int) -> Span:
         start = sequence.num_computed
         tokens = sequence.tokens[start : start + budget]
         samples = budget >= sequence.num_pending
         targets = sequence.tokens[start + 1 : start + 1 + budget] if sequence.is_scoring else ()
-        return Span(sequence.request, tokens, start, sequence.blocks, samples, targets)
+        span = Span(sequence.request, tokens, start, sequence.blocks, samples, targets)
+        if (
+            self.states.groups and len(tokens) > 1
+        ):  # Others may be waiting for a part of its prompt.
+            for other in self.waiting[: self._limits.max_running]:
+                shared = count_shared(sequence.hashes, other.hashes)
+                sequence.points.add(min(shared, self._num_reusable(other)))
+        self.states.prepare(sequence, span)
+        return span
 
     def _advance(self, sequence: Sequence, num_computed: int, now: float) -> None:
         filled = range(sequence.num_computed // self._block_size, num_computed // self._block_size)
-        sequence.num_computed = num_computed
-        if not sequence.is_caching:
-            return
-        if filled:
+        before, sequence.num_computed = sequence.num_computed, num_computed
+        if filled and sequence.is_caching:
             if filled.stop > len(sequence.hashes):
                 self._state.hasher.extend(sequence.hashes, sequence.tokens, sequence.request.salt)
             named = range(filled.start, min(filled.stop, len(sequence.hashes)))
             self.pool.publish(sequence.blocks, sequence.hashes, named)
-        self.transfers.save(sequence, now)
+        self.states.advance(sequence, before, now)
+        if sequence.is_caching:
+            self.transfers.save(sequence, now)
 
     def _emit(self, sequence: Sequence, result: Result) -> Delta:
         is_first = sequence.num_generated == len(sequence.request.output)

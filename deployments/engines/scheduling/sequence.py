@@ -19,6 +19,10 @@ class Sequence:
     num_computed: int = 0
     num_saved: int = 0  # tokens whose whole chunks have been offered to the tiers
     num_ever_computed: int = 0  # before its preemptions
+    # If the model has state: the points from which a later prompt is likely to go on, in blocks,
+    # and those of them whose state is still to be offered to the tiers.
+    points: set[int] = field(default_factory=set)
+    unsaved_points: set[int] = field(default_factory=set)
     lookup: Lookup = field(default_factory=Lookup)
     work: range = range(0)  # the positions that it is expected to compute, while it waits
     awaited_prefix: bool = False  # It was held back while another request computed its prefix.

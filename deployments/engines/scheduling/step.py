@@ -25,6 +25,11 @@ class Span:
     # `start + n` would, it is rotated as `start` plus its depth, and it sees only its ancestors.
     drafts: Sequence[int] = ()
     parents: Sequence[int] = ()
+    # The block table of the windowed layers. Its entries before the window mean nothing.
+    window_blocks: list[int] = field(default_factory=list)
+    state: int | None = None  # the page that has the recurrent layers' state, unless `start` is 0
+    # The pages that get their state after so many tokens in all. The last is at the span's end.
+    new_states: Sequence[tuple[int, int]] = ()
 
     @property
     def decodes(self) -> bool:

@@ -1,12 +1,13 @@
 """Copies into and out of the pool, and the blocks that they keep in use until they end."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cache.chunks import Chunk, Restore
 from cache.hashing import BlockHash
 from cache.pool import BlockPool
 from deployments.engines.scheduling.sequence import Sequence
+from deployments.engines.scheduling.state_cache import Page, StateCache
 from deployments.engines.state import ReplicaState
 
 
@@ -16,6 +17,7 @@ class Save:
     blocks: list[int]
     until: float
     held: list[int]  # the blocks that it keeps in use
+    pages: list[Page] = field(default_factory=list)  # of the checkpoint that the chunk is a part of
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +25,7 @@ class Restoring:
     plan: Restore
     sequence: Sequence
     blocks: list[int]  # the sequence's block table when the plan was made
+    pages: list[Page]  # of the checkpoint at the plan's end
 
     @property
     def is_wanted(self) -> bool:
@@ -33,10 +36,10 @@ class Restoring:
 class Transfers:
     """Whoever takes a transfer from `pending` reports its end, even if it failed."""
 
-    def __init__(self, pool: BlockPool, state: ReplicaState) -> None:
+    def __init__(self, pool: BlockPool, states: StateCache, state: ReplicaState) -> None:
         self.pending: list[Save | Restoring] = []
         self.num_saving = 0
-        self._pool = pool
+        self._pool, self._states = pool, states
         self._state = state
 
     def take(self) -> list[Save | Restoring]:
@@ -44,7 +47,7 @@ class Transfers:
         return pending
 
     def save(self, sequence: Sequence, now: float) -> None:
-        """Save the chunks that a sequence has completed since the last call."""
+        """Save the chunks and checkpoints that a sequence has completed since the last call."""
         if not self._state.tiers.capacities:
             return
         chunks = self._state.planner.saves(
@@ -52,6 +55,21 @@ class Transfers:
         )
         sequence.num_saved = sequence.num_computed
         self._queue_saves(chunks, sequence.blocks, now)
+        reached = sequence.num_computed // self._state.planner.block_size
+        for point in sorted(point for point in sequence.unsaved_points if point <= reached):
+            sequence.unsaved_points.remove(point)
+            self.save_checkpoint(sequence, point, now)
+
+    def save_checkpoint(self, sequence: Sequence, point: int, now: float) -> None:
+        """Save the state at the end of a chunk, if the device has it."""
+        if not (point and sequence.is_caching and self._state.tiers.capacities):
+            return
+        if pages := self._states.find(sequence.hashes, point):
+            parts = self._state.planner.checkpoint(sequence.hashes, point)
+            for part in filter(self._state.tiers.wants, parts):
+                self._states.pin(pages)
+                self.num_saving += 1
+                self.pending.append(Save(part, [], now, [], pages))
 
     def spill(self, chain: abc.Sequence[BlockHash], until: float) -> None:
         """Save what the device still has of a chain that is losing its slot."""
@@ -61,17 +79,21 @@ class Transfers:
     def end_save(self, save: Save) -> None:
         self.num_saving -= 1
         self._pool.release(save.held)
+        self._states.unpin(save.pages)
 
     def restore(self, sequence: Sequence, wanted: range, now: float) -> int:
         """Begin to fill a sequence's `wanted` blocks by copy, and return where that will end."""
         plan = self._state.plan_restore(sequence.hashes, wanted, sequence.request.peer, now)
         if plan.chunks:
             self._pool.acquire(sequence.blocks[plan.start : plan.stop])
-            self.pending.append(Restoring(plan, sequence, sequence.blocks))
+            pages = self._states.prepare_restore(sequence, plan.start, plan.stop)
+            self._states.pin(pages)
+            self.pending.append(Restoring(plan, sequence, sequence.blocks, pages))
         return plan.stop
 
     def end_restore(self, restoring: Restoring) -> None:
         self._pool.release(restoring.blocks[restoring.plan.start : restoring.plan.stop])
+        self._states.unpin(restoring.pages)
 
     def _queue_saves(self, chunks: list[Chunk], table: list[int], until: float) -> None:
         wanted = list(filter(self._state.tiers.wants, chunks))

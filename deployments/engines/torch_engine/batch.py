@@ -2,9 +2,12 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from cache.groups import Kind
 from deployments.engines.scheduling.step import MAX_DRAFTS, Span
+from deployments.engines.torch_engine.cache_tensors import CacheTensors
 from deployments.engines.torch_engine.kv import PagedKV
 
 
@@ -64,6 +67,47 @@ class Batch:
         self.tokens += span.tokens
         self.tokens += span.drafts
         self.kept.extend(range(offset + count - span.num_outputs, offset + count))
+
+
+class Segment(NamedTuple):
+    """Some tokens of one sequence, which take the recurrent state from one page to another."""
+
+    first: int
+    num_tokens: int
+    source: int
+    target: int
+
+
+class Batches:
+    """A step's `Batch` for each group of attention layers, and its segments for recurrent ones."""
+
+    def __init__(self, spans: Sequence[Span], cache: CacheTensors, vocab_size: int) -> None:
+        self.by_kind: dict[Kind, Batch] = {"full": Batch(spans, cache.kv["full"], vocab_size)}
+        if "window" in cache.kv:
+            windowed = [replace(span, blocks=span.window_blocks) for span in spans]
+            self.by_kind["window"] = Batch(windowed, cache.kv["window"], vocab_size)
+        self.segments: list[Segment] = []
+        if cache.states is not None:
+            for placed in self.by_kind["full"].spans:
+                self.segments += _segments(placed, len(cache.states) - 1)
+
+
+def _segments(placed: Placed, num_pages: int) -> list[Segment]:
+    span, segments = placed.span, []
+    if span.drafts or (span.state is None) != (span.start == 0):
+        raise ValueError("a span of a recurrent model needs the state at its start, and no drafts")
+    if not span.new_states or span.new_states[-1][0] != placed.end:
+        raise ValueError("a span of a recurrent model needs a page for the state at its end")
+    pages = [page for _, page in span.new_states] + ([] if span.state is None else [span.state])
+    if len(set(pages)) < len(pages) or not 0 <= min(pages) <= max(pages) < num_pages:
+        raise IndexError(f"the pages of a span's state must differ, and be among {num_pages}")
+    start, source = span.start, num_pages if span.state is None else span.state
+    for end, target in span.new_states:
+        if end <= start:
+            raise ValueError("a span's new states must be in the order of their positions")
+        segments.append(Segment(placed.offset + start - span.start, end - start, source, target))
+        start, source = end, target
+    return segments
 
 
 def _tree_positions(span: Span) -> list[int]:

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,17 +13,22 @@ from cache.tiers.store import ChunkStore
 from deployments.engines.scheduling.scheduler import Scheduler
 from deployments.engines.scheduling.transfers import Restoring, Save
 from deployments.engines.staging import mark, pin, side_stream
-from deployments.engines.torch_engine.kv import PagedKV
+from deployments.engines.torch_engine.cache_tensors import CacheTensors
 
 
 class Copier:
     def __init__(
-        self, kv: PagedKV, store: ChunkStore, scheduler: Scheduler, changed: threading.Condition
+        self,
+        cache: CacheTensors,
+        store: ChunkStore,
+        scheduler: Scheduler,
+        changed: threading.Condition,
     ) -> None:
-        self._kv, self._store, self._scheduler, self._changed = kv, store, scheduler, changed
+        self._cache, self._kv = cache, cache.kv["full"]
+        self._store, self._scheduler, self._changed = store, scheduler, changed
         self._saver = ThreadPoolExecutor(1, "chunk-save")  # One, so that heads precede tails.
-        self._loaders = Loaders()
-        pin(store.arena, kv.device)
+        self._loaders, self._frame_bytes = Loaders(), store.spec.num_bytes
+        pin(store.arena, self._kv.device)
 
     def start_pending(self) -> None:
         """Call with the lock held."""
@@ -37,6 +41,8 @@ class Copier:
 
     def export(self, chunk: Chunk) -> bytes | None:
         """Return a chunk straight from the device, if all of it is there."""
+        if chunk.part is not None:  # Peers are told only of the checkpoints that the tiers have.
+            return None
         pool = self._scheduler.pool
         with self._changed:
             blocks = pool.match(chunk.hashes)
@@ -61,7 +67,7 @@ class Copier:
 
     def _save(self, save: Save, ready: "torch.cuda.Event | None") -> None:
         try:
-            save_chunk(self._store, save.chunk, save.until, partial(self._out, save.blocks, ready))
+            save_chunk(self._store, save.chunk, save.until, partial(self._out, save, ready))
         finally:
             with self._changed:
                 self._scheduler.transfers.end_save(save)
@@ -71,6 +77,10 @@ class Copier:
         self, restoring: Restoring, ready: "torch.cuda.Event | None", deadline: float
     ) -> None:
         def copy_in(frame: memoryview, chunk: Chunk, wanted: range) -> None:
+            if chunk.part is not None:
+                with side_stream(self._kv.device, ready):
+                    self._cache.write_part(restoring.pages, chunk.part, frame[: self._frame_bytes])
+                return
             data = self._kv.view_bytes(frame, len(chunk.hashes))
             data = data[:, wanted.start - chunk.start : wanted.stop - chunk.start]
             with side_stream(self._kv.device, ready):
@@ -87,10 +97,11 @@ class Copier:
                 self.start_pending()
                 self._changed.notify()
 
-    def _out(
-        self, blocks: Sequence[int], ready: "torch.cuda.Event | None", frame: memoryview
-    ) -> int:
-        target = self._kv.view_bytes(frame, len(blocks))
+    def _out(self, save: Save, ready: "torch.cuda.Event | None", frame: memoryview) -> int:
         with side_stream(self._kv.device, ready):
-            self._kv.read_blocks(blocks, out=target)
+            if save.chunk.part is not None:
+                self._cache.read_part(save.pages, save.chunk.part, frame[: self._frame_bytes])
+                return self._frame_bytes
+            target = self._kv.view_bytes(frame, len(save.blocks))
+            self._kv.read_blocks(save.blocks, out=target)
         return target.nbytes

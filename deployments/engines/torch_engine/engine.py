@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
-from prometheus_client.core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from cache.chunks import Chunk
 from cache.hashing import BlockHash
@@ -47,7 +47,7 @@ class TorchEngine:
         stall_seconds: float = math.inf,
     ) -> None:
         num_blocks, block_size = state.num_blocks, state.hasher.block_size
-        runner.allocate(num_blocks, block_size)
+        runner.allocate(num_blocks, block_size, limits.state_pages)
         self.max_context = min(runner.architecture.max_context, num_blocks * block_size)
         self.max_running, self.max_batch_tokens = limits.max_running, limits.max_batch_tokens
         self.scheduler = Scheduler(state, limits, runner.kv.move)
@@ -56,9 +56,9 @@ class TorchEngine:
         self._factories = [*custom, grammars]  # The grammar has the last word.
         self._has_custom = bool(custom)
         self._compilers = ThreadPoolExecutor(2, "grammars")  # Slow grammars delay only each other.
-        self._rates = state.rates
+        self._rates, self._layout = state.rates, state.layout
         self._changed = threading.Condition(state.lock)
-        self.copier = Copier(runner.kv, store, self.scheduler, self._changed)
+        self.copier = Copier(runner.cache, store, self.scheduler, self._changed)
         self._mailboxes: dict[str, Mailbox] = {}
         self._loop = asyncio.get_running_loop()
         self._closed = False
@@ -104,7 +104,21 @@ class TorchEngine:
             return self.scheduler.load()
 
     def own_metrics(self) -> list[Metric]:
-        return []
+        if not self._layout.stateful:
+            return []
+        meaning = "Memory of the windowed or recurrent layers on the device, by its use."
+        gauge = GaugeMetricFamily("warmslot_kv_state_bytes", meaning, labels=["kind", "state"])
+        with self._changed:
+            for number, group in self.scheduler.states.groups.items():
+                pool, spec = group.pool, self._layout.groups[number]
+                counts = {
+                    "free": pool.num_free,
+                    "cached": pool.num_cached,
+                    "in_use": pool.num_in_use,
+                }
+                for name, count in counts.items():
+                    gauge.add_metric([spec.kind, name], count * spec.page_bytes)
+        return [gauge]
 
     def spill(self, chain: Sequence[BlockHash], until: float) -> None:
         with self._changed:

@@ -11,7 +11,7 @@ from deployments.engines.torch_engine.device import upload_indices
 
 
 class PagedKV:
-    """Keys and values for all layers. A token's row is `block * block_size + offset`.
+    """Keys and values for a group of layers. A token's row is `block * block_size + offset`.
 
     Blocks are reused without being cleared, so a reader must ask only for rows that were written.
     """
@@ -38,7 +38,7 @@ class PagedKV:
         self.device = device
         # A row holds a token's key heads and then its value heads, so one copy moves both.
         shape = (num_layers, num_blocks, block_size, 2 * num_kv_heads, head_size)
-        self._blocks = _lazy_zeros(shape, dtype, device)
+        self._blocks = lazy_zeros(shape, dtype, device)
         self._layers = self._blocks.flatten(1, 2).unbind()
 
     def rows(self, blocks: Sequence[int], start: int, end: int) -> Tensor:
@@ -83,6 +83,10 @@ class PagedKV:
             return torch.index_select(self._blocks, 1, self._index(blocks), out=out)
         return out.copy_(self.read_blocks(blocks), non_blocking=True)
 
+    def view_block(self, block: int) -> Tensor:
+        """View a block, uncopied, as [layers, block size, 2 * kv heads, head size]."""
+        return self._blocks[:, block]
+
     def view_bytes(self, memory: memoryview, num_blocks: int) -> Tensor:
         """View the start of `memory`, uncopied, in the shape of `read_blocks`."""
         shape = (self._blocks.shape[0], num_blocks, *self._blocks.shape[2:])
@@ -106,7 +110,7 @@ class PagedKV:
         return torch.tensor(blocks, dtype=torch.long, device=self.device)
 
 
-def _lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     # Anonymous pages read as zeros, and take no memory until they are written.

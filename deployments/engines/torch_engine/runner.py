@@ -1,22 +1,24 @@
 """Runs the scheduler's steps on a model and its KV cache."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from deployments.engines.scheduling.step import Result, Span, Step
+from deployments.engines.torch_engine.cache_tensors import CacheShape, CacheTensors
 from deployments.engines.torch_engine.device import upload_indices
 from deployments.engines.torch_engine.kv import PagedKV
-from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.model.linear import choose_kernel
-from deployments.engines.torch_engine.model.llama import Model
+from deployments.engines.torch_engine.model.model import Model
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.native.builds import choose_library
-from deployments.engines.torch_engine.native.llama import NativeModel
+from deployments.engines.torch_engine.native.model import NativeModel
 from deployments.engines.torch_engine.sampling.logprobs import score
 from deployments.engines.torch_engine.sampling.processors import LogitsProcessor
 from deployments.engines.torch_engine.sampling.sampler import Walk, sample
+from deployments.models.registry import read_architecture
 from deployments.protocol import Logprob
 
 _SCORED_AT_ONCE = 128  # A row of logits is as long as the vocabulary.
@@ -36,7 +38,8 @@ def resolve_device(name: str) -> torch.device:
 class ModelRunner:
     """Load, `allocate`, and then `run` steps from one thread at a time."""
 
-    kv: PagedKV
+    cache: CacheTensors
+    kv: PagedKV  # of the full layers
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class ModelRunner:
         self.architecture = arch = read_architecture(model_dir)
         self.device = resolve_device(device)
         self._model: Model | NativeModel
-        weights = Weights(model_dir, quantization)
+        weights = Weights(arch, model_dir, quantization)
         if library := choose_library(arch, self.device, dtype, weights.is_quantised):
             self._model = NativeModel(arch, weights, dtype, library)
             self.dtype, self.kv_dtype = self._model.dtype, self._model.kv_dtype
@@ -56,33 +59,27 @@ class ModelRunner:
             kernel = choose_kernel(self.device, dtype)
             self._model = Model(arch, weights, kernel)
             self.dtype, self.kv_dtype = kernel.dtype, kernel.activations
-        self.kv_bytes_per_token = (
-            2 * arch.num_layers * arch.num_kv_heads * arch.head_size * self.kv_dtype.itemsize
-        )
+        self.cache_shape = CacheShape(arch)
+        self.kv_bytes_per_token = self.cache_shape.bytes_per_token("full", self.kv_dtype)
         self.processors: dict[str, list[LogitsProcessor]] = {}  # by request id
 
-    def allocate(self, num_blocks: int, block_size: int) -> None:
-        self.kv = PagedKV(
-            num_layers=self.architecture.num_layers,
-            num_kv_heads=self.architecture.num_kv_heads,
-            head_size=self.architecture.head_size,
-            num_blocks=num_blocks,
-            block_size=block_size,
-            dtype=self.kv_dtype,
-            device=self.device,
-        )
+    def allocate(self, num_blocks: int, block_size: int, state_pages: Sequence[int] = ()) -> None:
+        """`state_pages` has a number for each group that has state."""
+        pages = num_blocks, *state_pages
+        self.cache = CacheTensors(self.cache_shape, pages, block_size, self.kv_dtype, self.device)
+        self.kv = self.cache.kv["full"]
 
     @torch.inference_mode()
     def logits(self, step: Step) -> Tensor:
         """Compute the step's KV, and return a row of float32 logits for each span's outputs."""
-        return self._model.logits(self._model.forward(step.spans, self.kv))
+        return self._logits_of(self._model.forward(step.spans, self.cache))
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
         """Return one result for each span, from one forward pass."""
         if not step.spans:
             return []
-        hidden = self._model.forward(step.spans, self.kv)
+        hidden = self._model.forward(step.spans, self.cache)
         rows: list[int] = []  # of `hidden`, to sample from
         results, walks, end = [], [], 0
         for span in step.spans:
@@ -97,15 +94,19 @@ class ModelRunner:
         if walks:
             if len(rows) < end:
                 hidden = hidden.index_select(0, upload_indices(rows, self.device))
-            sample(self._model.logits(hidden), walks)  # It waits for the device.
+            sample(self._logits_of(hidden), walks)  # It waits for the device.
         elif self.device.type == "cuda":  # Or a step that samples nothing would seem to be free.
             torch.cuda.current_stream(self.device).synchronize()
         return results
+
+    def _logits_of(self, hidden: Tensor) -> Tensor:
+        logits, cap = self._model.logits(hidden), self.architecture.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _score_prompt(self, span: Span, hidden: Tensor, first_row: int) -> list[Logprob]:
         scores = []
         for start in range(0, len(span.targets), _SCORED_AT_ONCE):
             targets = span.targets[start : start + _SCORED_AT_ONCE]
-            logits = self._model.logits(hidden[first_row + start :][: len(targets)])
+            logits = self._logits_of(hidden[first_row + start :][: len(targets)])
             scores += score(logits, targets, span.request.logprobs or 0)
         return scores

@@ -1,24 +1,28 @@
 """From the settings to a torch engine."""
 
 import pkgutil
+from bisect import bisect_right
 from pathlib import Path
 
 import torch
 
+from cache.chunks import ChunkPlanner
+from cache.groups import KVLayout
 from cache.tiers.interface import ChunkSpec
 from cache.tiers.store import ChunkStore
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import fingerprint, identify
 from deployments.engines.interface import ALL_TIERS, LoadedModel, Support
 from deployments.engines.scheduling.scheduler import Limits
+from deployments.engines.scheduling.state_cache import count_pages
 from deployments.engines.sizing import count_threads, cpu_kv_bytes
 from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.engine import TorchEngine
-from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.model.weights import check_quantization
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.sampling.grammar import Grammars
 from deployments.engines.torch_engine.sampling.processors import ProcessorFactory
+from deployments.models.registry import read_architecture
 
 # A larger step is hardly faster, and makes every stream in it wait longer for its next token.
 BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
@@ -46,7 +50,9 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     threads = count_threads(settings)
     torch.set_num_threads(threads)
     runner = ModelRunner(model_dir, settings.device, settings.dtype, settings.quantization)
-    tokens = settings.kv_cache_tokens or _kv_bytes(settings, runner) // runner.kv_bytes_per_token
+    layout = runner.cache_shape.layout(settings.block_size, runner.kv_dtype)
+    tokens = settings.kv_cache_tokens or _fit_tokens(settings, layout, _kv_bytes(settings, runner))
+    num_blocks = tokens // settings.block_size
     if tokens < (settings.max_context or settings.block_size):
         raise StartupError(f"free memory holds KV for only {tokens} tokens: lower max_context")
     batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[runner.device.type]
@@ -55,6 +61,7 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
         batch_tokens,
         settings.batching == "static",
         speculation=settings.speculation,
+        state_pages=_state_pages(settings, layout, num_blocks),
     )
     digest = fingerprint(
         identify(model_dir),
@@ -75,7 +82,27 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
         stall_seconds = settings.stall_timeout_s
         return TorchEngine(runner, state, store, limits, threads, grammars, custom, stall_seconds)
 
-    return LoadedModel(spec, tokens // settings.block_size, runner.dtype, start)
+    if not layout.stateful:
+        return LoadedModel(spec, num_blocks, runner.dtype, start)
+    # One step may save its chunks, and the state at a junction, a prompt's end and an answer's.
+    planner = ChunkPlanner(layout, settings.chunk_size)
+    burst = batch_tokens // settings.chunk_size + 3 * planner.count_parts(num_blocks)
+    return LoadedModel(spec, num_blocks, runner.dtype, start, layout=layout, max_burst=burst)
+
+
+def _state_pages(settings: Settings, layout: KVLayout, num_blocks: int) -> tuple[int, ...]:
+    return count_pages(layout, num_blocks, settings.slots + settings.max_running)
+
+
+def _fit_tokens(settings: Settings, layout: KVLayout, num_bytes: int) -> int:
+    """Return the most tokens whose KV fits, with the state that goes with so many."""
+
+    def count_bytes(num_blocks: int) -> int:
+        pages = num_blocks, *_state_pages(settings, layout, num_blocks)
+        return sum(n * group.page_bytes for n, group in zip(pages, layout.groups, strict=True))
+
+    counts = range(1, num_bytes // layout.groups[0].page_bytes + 1)
+    return settings.block_size * bisect_right(counts, num_bytes, key=count_bytes)
 
 
 def _import_processors(settings: Settings) -> list[ProcessorFactory]:

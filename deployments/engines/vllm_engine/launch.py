@@ -19,7 +19,7 @@ from deployments.engines.vllm_engine.core.executor import SIZED
 from deployments.engines.vllm_engine.core.scheduler import SchedulerFactory
 from deployments.engines.vllm_engine.messages import Folder, MirrorCalls, Options, Shape, TierCalls
 from deployments.engines.vllm_engine.remote import Host
-from deployments.startup.model_config import read_text_config
+from deployments.models.config import read_text_config
 
 # vLLM picks its default batch sizes by who is said to use it.
 _USAGE = UsageContext.OPENAI_API_SERVER

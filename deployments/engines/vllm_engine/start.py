@@ -15,8 +15,8 @@ from deployments.engines.sizing import count_threads
 from deployments.engines.vllm_engine.arguments import ONLY_SIZES, OURS, find_unstorable
 from deployments.engines.vllm_engine.connector.geometry import shard_bytes_per_token
 from deployments.engines.vllm_engine.messages import Shape
+from deployments.models.config import read_text_config
 from deployments.startup.gguf_model.index import is_gguf
-from deployments.startup.model_config import read_text_config
 
 # transformers' names for the layers that keep a window or a state, and that keep nothing.
 _NOT_FULL = {"sliding_attention", "hybrid_sliding", "linear_attention", "mamba", "conv"}

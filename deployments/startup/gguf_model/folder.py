@@ -9,18 +9,24 @@ import os
 import tempfile
 from pathlib import Path
 
+from deployments import models
 from deployments.config import cache_home
-from deployments.startup.gguf_model.config import model_config, sampling_defaults
+from deployments.models.config import UnsupportedModelError
+from deployments.models.registry import read_architecture
+from deployments.startup.gguf_model.config import (
+    model_config,
+    read_architecture_name,
+    sampling_defaults,
+)
 from deployments.startup.gguf_model.header import Header
 from deployments.startup.gguf_model.index import GgufIndex, is_gguf, stamp
 from deployments.startup.gguf_model.names import shard_names
 from deployments.startup.gguf_model.tensors import locate_tensors, rope_divisors
 from deployments.startup.gguf_model.vocabulary import Vocabulary
-from deployments.startup.model_config import UnsupportedModelError
 
 
 def folder_for(file: Path) -> Path:
-    """`file` may be any shard. Other files, or other code in this package, get another folder."""
+    """`file` may be any shard. Other files, or other code to convert them, get another folder."""
     files = _find_shards(file)
     stamps = [stamp(each) for each in files]
     key = json.dumps([_converter_digest(), list(map(str, files)), stamps])
@@ -57,27 +63,27 @@ def _find_shards(file: Path) -> list[Path]:
 
 
 def _converter_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted([*Path(__file__).parent.glob("*.py"), *Path(models.__path__[0]).rglob("*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _convert(files: list[Path], stamps: list[str], folder: Path) -> None:
     shards = [Header(file) for file in files]
     _check_order(shards)
-    config = model_config(shards[0], {name for shard in shards for name in shard.tensors})
+    read_architecture_name(shards[0])  # A file of another kind may have no vocabulary.
     vocabulary = Vocabulary(shards[0])
-    config |= {
-        "vocab_size": len(vocabulary.tokens),
+    names = {name for shard in shards for name in shard.tensors}
+    config = model_config(shards[0], names, len(vocabulary.tokens)) | {
         "bos_token_id": vocabulary.bos,
         "eos_token_id": vocabulary.eos,
         "pad_token_id": None,  # A family's default may lie outside this vocabulary.
     }
-    GgufIndex(files, stamps, locate_tensors(shards, config)).write(folder)
-    if divisors := rope_divisors(shards, config["head_dim"]):
+    if divisors := rope_divisors(shards, config.get("global_head_dim", config["head_dim"])):
         config["rope_divisors"] = divisors
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    GgufIndex(files, stamps, locate_tensors(shards, read_architecture(folder))).write(folder)
     generation = {**sampling_defaults(shards[0]), "eos_token_id": vocabulary.stop_tokens}
     for name, text in {
-        "config.json": json.dumps(config, indent=2),
         "generation_config.json": json.dumps(generation, indent=2),
         "tokenizer_config.json": json.dumps(vocabulary.tokenizer_config(), indent=2),
         "tokenizer.json": vocabulary.tokenizer().to_str(),

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
-from deployments.startup.model_config import UnsupportedModelError
+from deployments.models.config import UnsupportedModelError
 
 # Several times what the largest models need. They bound the work that a damaged count can cause.
 _MAX_HEADER_BYTES = 2**27
@@ -25,7 +25,7 @@ _OTHER_FILES = {
     b"lmgg": "is in the older GGML format: use a GGUF file",
     b"tjgg": "is in the older GGML format: use a GGUF file",
 }
-_REQUIRED: Any = object()
+REQUIRED: Any = object()
 _KINDS = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
 
 Value = TypeVar("Value", int, float, str, bool)
@@ -69,8 +69,8 @@ class Header:
     def __contains__(self, key: str) -> bool:
         return key in self._fields
 
-    def get(self, key: str, kind: type[Value], default: Value = _REQUIRED) -> Value:
-        if key not in self and default is not _REQUIRED:
+    def get(self, key: str, kind: type[Value], default: Value = REQUIRED) -> Value:
+        if key not in self and default is not REQUIRED:
             return default
         value = self._contents(key)
         if kind is float and type(value) in (int, float):
@@ -79,6 +79,9 @@ class Header:
         if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise UnsupportedModelError(f"{key} in {self.path} is not {_KINDS[kind]}")
         return value
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._contents(key), list)
 
     def get_list(self, key: str, kind: type[Value]) -> list[Value]:
         values = self._contents(key)

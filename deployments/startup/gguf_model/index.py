@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from deployments.startup.model_config import UnsupportedModelError, read_config
+from deployments.models.config import UnsupportedModelError, read_config
 
 _NAME = "gguf.index.json"
 FLOAT_FORMATS = ("F32", "F16", "BF16")
@@ -18,23 +18,20 @@ class StoredTensor:
     num_bytes: int
     format: str  # ggml's name for it
     shape: list[int]
-    # transformers rotates row i of a head with row i + half. For some families, GGUF makes the two
-    # neighbours. This is the number of heads that are stored so, or 0.
-    paired_heads: int
 
 
 @dataclass(frozen=True, slots=True)
 class GgufIndex:
     files: list[Path]
     stamps: list[str]
-    tensors: dict[str, StoredTensor]  # by transformers' names
+    tensors: dict[str, StoredTensor]
 
     @property
     def formats(self) -> list[str]:
         """The formats of the matrices, the one with the most bytes first."""
         sizes = Counter[str]()
         for tensor in self.tensors.values():
-            if len(tensor.shape) == 2:
+            if len(tensor.shape) > 1:
                 sizes[tensor.format] += tensor.num_bytes
         return [name for name, _ in sizes.most_common()]
 

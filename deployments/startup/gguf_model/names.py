@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from deployments.startup.model_config import UnsupportedModelError
+from deployments.models.config import UnsupportedModelError
 
 _SHARD = re.compile(r"(.*)-(\d{5})(-of-(\d{5}))(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import list_repo_files, snapshot_download
 
+from deployments.models.config import UnsupportedModelError
 from deployments.startup.gguf_model.names import choose, has_only_gguf, shard_names
-from deployments.startup.model_config import UnsupportedModelError
 
 _TAGGED = re.compile(r"(.+):([^:]+)")
 _HUB_DEFAULT = "Q4_K_M"  # as in llama.cpp

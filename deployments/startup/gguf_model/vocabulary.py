@@ -15,9 +15,9 @@ from tokenizers import (
 )
 from tokenizers.models import BPE
 
+from deployments.models.config import UnsupportedModelError
 from deployments.startup.gguf_model.header import Header, damaged
 from deployments.startup.gguf_model.splitting import SPLITTINGS, Splitting
-from deployments.startup.model_config import UnsupportedModelError
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -32,6 +32,9 @@ _ENDS = (
     "<|eom_id|>",
     "<|end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
     "<｜end▁of▁sentence｜>",
 )
 
@@ -54,6 +57,8 @@ class Vocabulary:
                 self._types[token] = TokenType.CONTROL
         if self._is_special(token := self._ids.get("</s>")):  # To Qwen it is just HTML.
             ends.append(token)
+        if "<|return|>" in self._ids:  # In gpt-oss, <|end|> closes only one message of an answer.
+            ends = [token for token in ends if token != self._ids.get("<|end|>")]
         self.stop_tokens = sorted({token for token in ends if token is not None})
         by_default = self._splitting.adds_bos if self._splitting else True
         self._adds_bos = header.get(_PREFIX + "add_bos_token", bool, by_default)
@@ -108,11 +113,7 @@ class Vocabulary:
         return template if writes_bos else "{{ bos_token }}" + template
 
     def _byte_level(self, splitting: Splitting) -> Tokenizer:
-        merges = []
-        for merge in self._header.get_list(_PREFIX + "merges", str):
-            left, _, right = merge.partition(" ")
-            if left in self._ids and right in self._ids and left + right in self._ids:
-                merges.append((left, right))
+        merges = self._listed_merges()
         tokenizer = Tokenizer(BPE(self._ids, merges, ignore_merges=splitting.ignore_merges))
         splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -120,7 +121,14 @@ class Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
-    def _sentencepiece(self) -> Tokenizer:
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        pairs = (
+            merge.partition(" ")[::2] for merge in self._header.get_list(_PREFIX + "merges", str)
+        )
+        ids = self._ids
+        return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the best-scored token, which is BPE."""
         ids, scores = self._ids, self._for_each_token("scores", float, 0.0)
         merges = [
@@ -132,12 +140,17 @@ class Vocabulary:
         ]
         # Runs of spaces share one score, and the leftmost pair wins. So the longest run grows.
         merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+        return merges
+
+    def _sentencepiece(self) -> Tokenizer:
+        is_gemma4 = self._header.get(_PREFIX + "model", str) == "gemma4"  # Its scores mean nothing.
+        ids, merges = self._ids, self._listed_merges() if is_gemma4 else self._scored_merges()
         unknown = self._role("unknown", 0)
         name = None if unknown is None else self.tokens[unknown]
         tokenizer = Tokenizer(BPE(ids, merges, unk_token=name, byte_fallback=True))
         encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._header.get(_PREFIX + "add_space_prefix", bool, True):
+        if self._header.get(_PREFIX + "add_space_prefix", bool, not is_gemma4):
             encoding.insert(0, normalizers.Prepend(_SPACE))
             decoding.append(decoders.Strip(" ", left=1))
         tokenizer.normalizer = normalizers.Sequence(encoding)
@@ -164,12 +177,12 @@ class Vocabulary:
 
 def _read_splitting(header: Header) -> Splitting | None:
     kind = header.get(_PREFIX + "model", str)
-    if kind == "llama":
+    if kind in ("llama", "gemma4"):
         return None
     if kind != "gpt2":
         raise UnsupportedModelError(
-            f"{header.path} has the tokenizer {kind[:100]!r}, and only gpt2 (BPE) and llama "
-            "(SentencePiece) are implemented"
+            f"{header.path} has the tokenizer {kind[:100]!r}, and only gpt2 (BPE), llama "
+            "(SentencePiece) and gemma4 are implemented"
         )
     name = header.get(_PREFIX + "pre", str, "") or "default"
     if name not in SPLITTINGS:

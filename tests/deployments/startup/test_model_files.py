@@ -10,6 +10,7 @@ from benchmarks.engine import find_model
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import identify
 from deployments.engines.torch_engine.model.weights import Weights
+from deployments.models.registry import read_architecture
 from deployments.startup import model_files
 from deployments.startup.model_files import fetch_model
 from deployments.startup.weight_files import INDEX
@@ -144,7 +145,7 @@ def test_shards_of_any_name_are_loaded_and_fingerprinted(hub):
     for shard in folder.glob("model-*"):
         shard.rename(folder / shard.name.replace("model-", "layers-"))
     (folder / INDEX).write_text((folder / INDEX).read_text().replace('"model-', '"layers-'))
-    Weights(fetch()).take("model.norm.weight", 64)
+    Weights(read_architecture(folder := fetch()), folder)
     before = identify(hub.snapshot)
     max(hub.snapshot.glob("layers-*")).write_text("other weights")
     assert identify(hub.snapshot) != before

@@ -10,8 +10,8 @@ from deployments.engines.torch_engine.kv import PagedKV
 
 
 class Plan(Protocol):
-    def run(self, layer: int, queries: Tensor) -> Tensor:
-        """Attend, once the layer's KV is written.
+    def run(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+        """Attend, once the layer's KV is written. A sink is the score of a key with no value.
 
         [tokens, kv heads, group, head size] -> [tokens, heads * head size]
         """

@@ -26,6 +26,7 @@ def attend(
     jobs: tl.tensor,  # [jobs, 6]
     partials: tl.tensor,  # [partials, kv heads, ROWS, WIDTH]: sums of weighted values
     scales: tl.tensor,  # [partials, kv heads, ROWS, 2]: their highest score, their total weight
+    sinks: tl.tensor,  # [kv heads, GROUP], or None
     output: tl.tensor,  # [tokens, kv heads, GROUP, HEAD_SIZE]
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -83,7 +84,7 @@ def attend(
         peak = new_peak
 
     if partial < 0:
-        result = summed / total[:, None]
+        result = summed / _with_sinks(total, peak, sinks, heads)[:, None]
         _store(output, result, first_row, end_row, KV_HEADS, GROUP, HEAD_SIZE, WIDTH, ROWS)
     else:
         slots = (partial * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
@@ -97,6 +98,7 @@ def merge(
     merges: tl.tensor,  # [tiles, 4]
     partials: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -120,8 +122,17 @@ def merge(
         total = total * decay + its_total * weight
         summed = summed * decay[:, None] + its_sum * weight[:, None]
         peak = new_peak
-    result = summed / total[:, None]
+    heads = kv_head * GROUP + (first_row + rows) % GROUP
+    result = summed / _with_sinks(total, peak, sinks, heads)[:, None]
     _store(output, result, first_row, end_row, KV_HEADS, GROUP, HEAD_SIZE, WIDTH, ROWS)
+
+
+@triton.jit
+def _with_sinks(total: tl.tensor, peak: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """A sink is one more key, which has no value."""
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads) * _LOG2_E - peak)
+    return total
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from deployments.engines.torch_engine.attention import kernels
 from deployments.engines.torch_engine.batch import Batch, Placed
 from deployments.engines.torch_engine.device import upload
 from deployments.engines.torch_engine.kv import PagedKV
-from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.models.architecture import Heads
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # Two run at once, and shorter jobs end more evenly.
 _MIN_SPLIT_KEYS = 256  # Fewer are not worth a job.
@@ -39,16 +39,17 @@ class Merge(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, arch: Architecture, dtype: torch.dtype, num_multiprocessors: int) -> None:
-        self.num_kv_heads, self.group = arch.num_kv_heads, arch.num_heads // arch.num_kv_heads
-        self.head_size = arch.head_size
-        self.width = max(16, triton.next_power_of_2(arch.head_size))  # the least that tl.dot takes
+    def __init__(self, heads: Heads, dtype: torch.dtype, num_multiprocessors: int) -> None:
+        self.num_kv_heads, self.group = heads.num_kv_heads, heads.num_heads // heads.num_kv_heads
+        self.head_size = heads.head_size
+        self.width = max(16, triton.next_power_of_2(heads.head_size))  # the least that tl.dot takes
         # float32 has no tensor cores, so it would pay for the rows that a decode leaves empty.
-        self.tile_rows = 16 if dtype == torch.float32 else 64
+        # Nor do many rows of the widest heads fit in the registers.
+        self.tile_rows = 16 if dtype == torch.float32 or self.width > 256 else 64
         # Long heads are read fewer at a time, to fit the smaller GPUs' 99 KB of shared memory.
         self.tile_keys = min(64, max(16, 16_384 // (self.width * dtype.itemsize)))
         num_programs = _PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors
-        self._num_jobs = triton.cdiv(num_programs, arch.num_kv_heads)  # that fill the GPU
+        self._num_jobs = triton.cdiv(num_programs, heads.num_kv_heads)  # that fill the GPU
 
     def plan(
         self, batch: Batch, spans: Sequence[Placed], kv: PagedKV, window: int | None
@@ -115,9 +116,9 @@ class PagedPlan:
         self._partials = torch.empty(*shape, backend.width, dtype=torch.float32, device=kv.device)
         self._scales = self._partials.new_empty(*shape, 2)
 
-    def run(self, layer: int, queries: Tensor) -> Tensor:
+    def run(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         kv, output = self._kv, queries.new_empty(queries.shape)
-        results = self._partials, self._scales, output
+        results = self._partials, self._scales, sinks, output
         with torch.cuda.device_of(queries):  # Triton launches on the thread's current device.
             kernels.attend[len(self._jobs), kv.num_kv_heads](
                 queries,

@@ -16,7 +16,7 @@ from deployments.engines.scheduling.speculation.trees import depths
 from deployments.engines.torch_engine.batch import Batch, Placed
 from deployments.engines.torch_engine.device import upload, upload_indices
 from deployments.engines.torch_engine.kv import PagedKV
-from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.models.architecture import Heads
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
 
@@ -40,8 +40,8 @@ class Queries:
 
 
 class PlainAttention:
-    def __init__(self, arch: Architecture) -> None:
-        self._group_size = arch.num_heads // arch.num_kv_heads
+    def __init__(self, heads: Heads) -> None:
+        self._group_size = heads.num_heads // heads.num_kv_heads
 
     def plan(
         self, batch: Batch, spans: Sequence[Placed], kv: PagedKV, window: int | None
@@ -70,10 +70,11 @@ class PlainPlan:
             *(_Run(kv, q, window, group_size) for q in queries if q.count > 1),
         ]
 
-    def run(self, layer: int, queries: Tensor) -> Tensor:
+    def run(self, layer: int, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         output = queries.new_empty(queries.shape)
+        sinks = None if sinks is None else sinks.view(queries.shape[1:3])
         for part in self._parts:
-            part.attend(layer, queries, output)
+            part.attend(layer, queries, sinks, output)
         return output.flatten(1)
 
 
@@ -89,12 +90,12 @@ class _Singles:
         if padding.any():
             self._mask = _additive(upload(padding[:, None, None], kv.device), kv.dtype)
 
-    def attend(self, layer: int, queries: Tensor, output: Tensor) -> None:
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None, output: Tensor) -> None:
         queries = queries.index_select(0, self._offsets)
         gathered = self._kv.read(layer, self._rows).unflatten(0, (len(queries), -1))
         keys, values = gathered.transpose(1, 2).chunk(2, dim=1)
         # The heads that share a key head pose as its queries, so that it is read once.
-        result = F.scaled_dot_product_attention(queries, keys, values, self._mask)
+        result = _attend(queries, keys, values, self._mask, sinks)
         output.index_copy_(0, self._offsets, result)
 
 
@@ -120,11 +121,11 @@ class _SparseSingles:
         # Columns are unsorted, and padding repeats one. The sampled product takes each singly.
         self._mask = torch.sparse_csr_tensor(bounds, keys, mask, shape, check_invariants=False)
 
-    def attend(self, layer: int, queries: Tensor, output: Tensor) -> None:
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None, output: Tensor) -> None:
         queries, heads = queries.index_select(0, self._offsets), self._kv.heads(layer)
         scale = queries.shape[-1] ** -0.5
         scores = torch.sparse.sampled_addmm(self._mask, queries.flatten(0, 2), heads.T, alpha=scale)
-        weights = scores.values().view(-1, self._width).softmax(dim=1).flatten()
+        weights = _softmax(scores.values().view(*queries.shape[:3], self._width), sinks).flatten()
         result = F.embedding_bag(
             self._values, heads, self._starts, mode="sum", per_sample_weights=weights
         )
@@ -161,14 +162,31 @@ class _Run:
                 corner = corner.clone()
             self._tiles.append((tokens, slice(end - seen, end), corner))
 
-    def attend(self, layer: int, queries: Tensor, output: Tensor) -> None:
+    def attend(self, layer: int, queries: Tensor, sinks: Tensor | None, output: Tensor) -> None:
         keys, values = self._kv.read(layer, self._rows).transpose(0, 1)[None].chunk(2, dim=1)
         for tokens, seen, mask in self._tiles:
             tile = queries[tokens].transpose(0, 1)  # [kv heads, tokens, group, head size]
-            result = F.scaled_dot_product_attention(
-                tile.flatten(1, 2)[None], keys[:, :, seen], values[:, :, seen], mask
+            each = None if sinks is None else sinks.repeat(1, tile.shape[1])
+            result = _attend(
+                tile.flatten(1, 2)[None], keys[:, :, seen], values[:, :, seen], mask, each
             )
             output[tokens] = result[0].unflatten(1, tile.shape[1:3]).transpose(0, 1)
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> Tensor:
+    """All are [batch, kv heads, rows, head size], and the sinks [kv heads, rows of the queries]."""
+    if sinks is None:
+        return F.scaled_dot_product_attention(queries, keys, values, mask)
+    scores = queries.float() @ keys.float().mT * queries.shape[-1] ** -0.5
+    return _softmax(scores if mask is None else scores + mask, sinks).to(values.dtype) @ values
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(dim=-1)
+    return (scores - torch.logaddexp(scores.logsumexp(dim=-1), sinks)[..., None]).exp()
 
 
 def _strangers(parents: Sequence[int]) -> Tensor:

@@ -19,6 +19,10 @@ class Quantised:
     shape: tuple[int, int]  # outputs, inputs
     blocks: NDArray[np.uint8]  # [outputs, the bytes of a row], as a GGUF file holds them
 
+    def __getitem__(self, rows: slice | list[int]) -> "Quantised":
+        blocks = self.blocks[rows]
+        return Quantised(self.format, (len(blocks), self.shape[1]), blocks)
+
     def dequantise(self) -> Tensor:
         import gguf
 

@@ -1,25 +1,25 @@
 """A model's weights, from safetensors or GGUF files, read one tensor at a time."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from deployments.engines.torch_engine.model.architecture import Architecture
-from deployments.engines.torch_engine.model.gguf_tensors import map_tensor
+from deployments.engines.torch_engine.model.gguf_tensors import GgufTensors
 from deployments.engines.torch_engine.model.quantised import Quantised, quantise
-from deployments.startup.gguf_model.index import FLOAT_FORMATS, StoredTensor, is_gguf, read_index
-from deployments.startup.model_config import UnsupportedModelError
+from deployments.engines.torch_engine.model.safetensors_files import Safetensors
+from deployments.models.architecture import Architecture, Matrix, Vector
+from deployments.models.config import UnsupportedModelError
+from deployments.models.places import Place
+from deployments.startup.gguf_model.index import is_gguf
 from deployments.startup.weight_files import weight_files
 
 __all__ = ["Weights", "check_quantization", "weight_files"]
 
 logger = logging.getLogger(__name__)
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _BLOCK = 32  # weights in a block of Q8_0 or Q4_0
 
 
@@ -32,86 +32,98 @@ def check_quantization(model_dir: Path, quantization: str | None) -> None:
 
 
 class Weights:
-    """Hands out each tensor once, so that whatever the model did not ask for can be refused."""
+    """Finds each weight of an architecture in the files, which may hold nothing else."""
 
-    def __init__(self, model_dir: Path, quantization: str | None = None) -> None:
+    def __init__(
+        self, arch: Architecture, model_dir: Path, quantization: str | None = None
+    ) -> None:
         check_quantization(model_dir, quantization)
-        self.files = weight_files(model_dir)
-        self.quantization = quantization
-        self._unread: dict[str, Path | StoredTensor]
-        if is_gguf(model_dir):
-            index = read_index(model_dir)
-            self._unread = dict(index.tensors)
-            self.is_quantised = any(each not in FLOAT_FORMATS for each in index.formats)
-        else:
-            self._unread = {name: file for file in self.files for name in _tensor_names(file)}
-            self.is_quantised = quantization is not None
-        self._head_name = _HEAD if _HEAD in self._unread else _EMBEDDING
+        self.files, self.quantization = weight_files(model_dir), quantization
+        self._is_gguf = is_gguf(model_dir)
+        self._tensors = GgufTensors(model_dir) if self._is_gguf else Safetensors(self.files)
+        self.is_quantised = self._tensors.is_quantised or quantization is not None
+        self._check_names(arch)
+        self._head = self._find(arch.head)
+        self.has_tied_head = self._head == self._find(arch.embedding)
         self._has_dequantised = False
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._unread
+    def vector(self, spec: Vector) -> Tensor:
+        """Return it as float32, and flat."""
+        place = self._find(spec)
+        stored = self._read(place, place.name)
+        values = stored.dequantise() if isinstance(stored, Quantised) else stored.float()
+        values = values.reshape(place.shape)
+        if place.conversion == "plus one":
+            values = values + 1
+        elif place.conversion == "minus exp":
+            values = -values.exp()
+        elif place.conversion == "transpose":
+            values = values.T
+        return (values[..., place.rows.indices()] if place.rows else values).flatten()
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        stored = self.take_stored(name, *shape)
-        if not isinstance(stored, Quantised):
-            return stored
-        if not self._has_dequantised:
-            self._has_dequantised = True
-            logger.warning(
-                "The weights are dequantised while loading, so they save neither memory nor time. "
-                "Only the compiled CPU kernels keep them quantised, and not with dtype=float32"
-            )
-        return stored.dequantise()
+    def stored(self, spec: Matrix) -> Iterator[Tensor | Quantised]:
+        """Yield [outputs, inputs], once for each expert. A quantised one stays in its blocks."""
+        place = self._find(spec)
+        rows = place.rows.indices() if place.rows else None
+        # An error in the head goes straight into the logits, so it keeps eight bits.
+        format = "Q8_0" if place == self._head else (self.quantization or "").upper()
+        quantises = self.quantization and not spec.is_exact and spec.inputs % _BLOCK == 0
+        for matrix in self._experts(spec, place):
+            matrix = matrix if rows is None else matrix[rows]
+            yield quantise(matrix, format) if quantises and isinstance(matrix, Tensor) else matrix
 
-    def take_stored(self, name: str, *shape: int) -> Tensor | Quantised:
-        """Like `take`, but a quantised matrix stays in its blocks."""
-        if name not in self._unread:
-            raise UnsupportedModelError(f"the weight {name} is missing")
-        place = self._unread.pop(name)
-        if isinstance(place, StoredTensor):
-            stored = map_tensor(self.files[place.shard], place)
-        else:
-            stored = _read_tensor(place, name)
-        if stored.shape != shape:
+    def stored_dtype(self, spec: Matrix) -> torch.dtype | None:
+        """Return None for one that is quantised, or will be."""
+        if self.quantization and spec.inputs % _BLOCK == 0:
+            return None
+        stored = next(self._experts(spec, self._find(spec)))
+        return stored.dtype if isinstance(stored, Tensor) else None
+
+    def dense(self, spec: Matrix) -> Iterator[Tensor]:
+        """Like `stored`, for code that cannot read blocks."""
+        for matrix in self.stored(spec):
+            if isinstance(matrix, Quantised) and not self._has_dequantised:
+                self._has_dequantised = True
+                logger.warning(
+                    "The weights are dequantised while loading, so they save neither memory nor "
+                    "time. Only the compiled CPU kernels keep them quantised, and not with "
+                    "dtype=float32"
+                )
+            yield matrix.dequantise() if isinstance(matrix, Quantised) else matrix
+
+    def _experts(self, spec: Matrix, place: Place) -> Iterator[Tensor | Quantised]:
+        names = _names(spec, place)
+        for name in names:
+            stack = self._read(place, name)
+            if isinstance(stack, Tensor):
+                stack = stack.reshape(place.shape)
+                stack = stack.mT if place.conversion == "transpose" else stack
+                yield from stack.reshape(-1, *stack.shape[-2:])
+                continue
+            size = stack.shape[0] * len(names) // spec.count
+            yield from (stack[start : start + size] for start in range(0, stack.shape[0], size))
+
+    def _find(self, spec: Matrix | Vector) -> Place:
+        return spec.places.find(self._tensors.names, self._is_gguf)
+
+    def _read(self, place: Place, name: str) -> Tensor | Quantised:
+        if not place.fits(shape := self._tensors.shape(name)):
             raise UnsupportedModelError(
-                f"the weight {name} has shape {tuple(stored.shape)}, but the config implies {shape}"
+                f"the weight {name} has shape {shape}, but the config implies {place.shape}"
             )
-        fits_blocks = len(shape) == 2 and shape[1] % _BLOCK == 0
-        if self.quantization and fits_blocks and isinstance(stored, Tensor):
-            # An error in the head goes straight into the logits, so it keeps eight bits.
-            is_head = name == self._head_name
-            return quantise(stored, "Q8_0" if is_head else self.quantization.upper())
-        return stored
+        return self._tensors.read(name)
 
-    def take_embedding_and_head(self, arch: Architecture) -> tuple[Tensor, Tensor]:
-        """Return one tensor twice if the head is tied to the embedding."""
-        shape = arch.vocab_size, arch.hidden_size
-        embedding = self.take(_EMBEDDING, *shape)
-        # As in transformers, a stored head wins over a config that calls it tied.
-        if arch.tied_head and _HEAD not in self._unread:
-            return embedding, embedding
-        return embedding, self.take(_HEAD, *shape)
-
-    def refuse_leftovers(self) -> None:
-        if names := sorted(self._unread):
+    def _check_names(self, arch: Architecture) -> None:
+        specs: list[Matrix | Vector] = [*arch.parts(Matrix), *arch.parts(Vector)]
+        needed = {name for spec in specs for name in _names(spec, self._find(spec))}
+        if missing := needed - self._tensors.names:
+            raise UnsupportedModelError(f"the weight {min(missing)} is missing")
+        left = self._tensors.names - needed
+        if names := sorted(name for name in left if not name.startswith(arch.unused)):
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             raise UnsupportedModelError(f"unexpected weights: {', '.join(names[:5])}{more}")
 
 
-def _tensor_names(file: Path) -> list[str]:
-    try:
-        with safe_open(file, framework="pt") as tensors:
-            names = tensors.keys()
-    except SafetensorError as error:
-        raise UnsupportedModelError(f"cannot read {file}: {error}") from error
-    # Older checkpoints store RoPE's frequencies, which follow from the config.
-    return [name for name in names if not name.endswith("rotary_emb.inv_freq")]
-
-
-def _read_tensor(file: Path, name: str) -> Tensor:
-    with safe_open(file, framework="pt") as tensors:
-        tensor: Tensor = tensors.get_tensor(name)
-    if tensor.dtype not in _FLOATS:
-        raise UnsupportedModelError(f"the weight {name} has the unsupported {tensor.dtype}")
-    return tensor
+def _names(spec: Matrix | Vector, place: Place) -> list[str]:
+    count = spec.count if isinstance(spec, Matrix) and "{expert}" in place.name else 1
+    return [place.name.format(expert=expert) for expert in range(count)]

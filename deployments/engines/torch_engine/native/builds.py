@@ -6,9 +6,9 @@ from importlib.util import find_spec
 
 import torch
 
-from deployments.engines.torch_engine.model.architecture import Architecture
 from deployments.engines.torch_engine.native.library import Library
 from deployments.engines.torch_engine.native.trial import matches_torch
+from deployments.models.architecture import Architecture
 
 logger = logging.getLogger(__name__)
 

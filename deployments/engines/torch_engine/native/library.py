@@ -5,7 +5,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.models.architecture import (
+    Architecture,
+    Experts,
+    GatedDelta,
+    LayerInput,
+    Mlp,
+    SelfAttention,
+)
 
 Pointer = Any  # to C memory, as cffi holds it
 
@@ -29,5 +36,17 @@ class Library:
         self.formats: dict[str, int] = self.ffi.typeof("Format").relements
 
     def fits(self, arch: Architecture) -> bool:
-        sizes, unit = (arch.head_size, arch.hidden_size, arch.mlp_size), max(8, self.lanes)
-        return arch.head_size <= self.c.MAX_HEAD_SIZE and not any(size % unit for size in sizes)
+        heads, deltas = (
+            [each.head_size for each in arch.parts(SelfAttention)],
+            arch.parts(GatedDelta),
+        )
+        sizes = [arch.hidden_size, *heads]
+        sizes += [size for each in deltas for size in (each.key_size, each.value_size)]
+        gated: list[Mlp | Experts | LayerInput]
+        gated = [*arch.parts(Mlp), *arch.parts(Experts), *arch.parts(LayerInput)]
+        sizes += [each.gate.outputs for each in gated]
+        return (
+            max(heads) <= self.c.MAX_HEAD_SIZE
+            and all(each.conv_width <= self.c.MAX_CONV_WIDTH for each in deltas)
+            and not any(size % max(8, self.lanes) for size in sizes)
+        )

@@ -13,6 +13,7 @@ F16's block is a single weight, and BF16's is one word with the weights of two i
 """
 
 import logging
+from collections.abc import Iterable
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from torch import Tensor
 from deployments.engines.torch_engine.model.linear import DTYPES
 from deployments.engines.torch_engine.model.quantised import Quantised
 from deployments.engines.torch_engine.native.library import Library
+from deployments.models.config import UnsupportedModelError
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class PackedMatrix(NamedTuple):
     inputs: int
     outputs: int
     format: int
+    count: int  # type: ignore[assignment]  # It hides the method of tuples.
 
 
 class Packer:
@@ -55,23 +58,35 @@ class Packer:
         self._file.write(values.float().contiguous().numpy().data)
         return offset
 
-    def matrix(
-        self, weight: Tensor | Quantised, bias: Tensor | None = None, order: Tensor | None = None
+    def matrix(self, weight: Tensor | Quantised, bias: Tensor | None = None) -> PackedMatrix:
+        """Pack [outputs, inputs]."""
+        return self.matrices([weight], 1, bias)
+
+    def matrices(
+        self, weights: Iterable[Tensor | Quantised], count: int, biases: Tensor | None
     ) -> PackedMatrix:
-        """Pack [outputs, inputs]. With an `order`, output i is the weight's row order[i]."""
-        outputs, inputs = weight.shape
-        order = torch.arange(outputs) if order is None else order
-        padding = -outputs % (4 * self._library.lanes)  # A tile may take two panels.
-        bias_at = None if bias is None else self.vector(F.pad(bias[order], (0, padding)))
-        format, blocks = self._blocks_of(weight)
+        """Pack a matrix for each of `count` experts."""
+        bias_at, formats = None, set()
+        if biases is not None:  # A tile may take two panels.
+            biases = biases.view(count, -1)
+            bias_at = self.vector(F.pad(biases, (0, -biases.shape[1] % (4 * self._library.lanes))))
         offset = self._align()
-        for rows in order.split(_ROWS_AT_ONCE):
-            self._file.write(self._interleave(blocks[rows.numpy()], format).data)
-        return PackedMatrix(offset, bias_at, inputs, outputs, format)
+        for weight in weights:
+            format, blocks = self._blocks_of(weight)
+            formats.add(format)
+            for start in range(0, len(blocks), _ROWS_AT_ONCE):
+                self._file.write(self._interleave(blocks[start:][:_ROWS_AT_ONCE], format).data)
+        if len(formats) > 1:
+            raise UnsupportedModelError(
+                "some experts' weights do not fit float16: set dtype=bfloat16"
+            )
+        return PackedMatrix(offset, bias_at, weight.shape[1], weight.shape[0], format, count)
 
     def _blocks_of(self, weight: Tensor | Quantised) -> tuple[int, NDArray[np.uint8]]:
         formats, dtype = self._library.formats, self._dtype
         if isinstance(weight, Quantised):
+            if weight.format == "MXFP4":
+                return formats["MXFP4"], _widen_scales(weight.blocks)
             if weight.format in formats:
                 return formats[weight.format], weight.blocks
             if weight.format not in self._widened:
@@ -100,3 +115,10 @@ class Packer:
     def _align(self) -> int:
         self._file.write(bytes(-self._file.tell() % _CACHE_LINE))
         return self._file.tell()
+
+
+def _widen_scales(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """An MXFP4 block begins with an exponent e. Write the scale 2 ** (e - 128) as a bfloat16."""
+    blocks = rows.reshape(len(rows), -1, 17)
+    scales = (np.maximum(blocks[..., :1], 1).astype(np.uint16) - 1) << 7
+    return np.concatenate([scales.view(np.uint8), blocks[..., 1:]], axis=2).reshape(len(rows), -1)

@@ -49,12 +49,11 @@ class Plan:
         self.queries: list[Query] = []
         self._block_size = block_size
         decoders = []
-        for placed in batch.spans:
-            skipped = placed.count - placed.span.num_outputs if only_outputs else 0
-            queries = _queries(placed, skipped, window)
+        for placed in batch.outputs() if only_outputs else batch.spans:
+            queries = _queries(placed, window)
             if len(placed.span.tokens) > 1:
                 self._add_prefill(placed, queries, job_tokens)
-            elif queries:
+            else:
                 decoders.append(Decoder(placed, queries))
         if window is None:
             self._add_decoders(decoders, 0, 0)
@@ -125,11 +124,10 @@ def _common_blocks(decoders: list[Decoder], block_size: int) -> int:
     return next((index for index, (a, b) in pairs if a != b), len(lowest))
 
 
-def _queries(placed: Placed, skipped: int, window: int | None) -> list[Query]:
-    start, offset = placed.span.start, placed.offset
-    reach = window or start + placed.count
+def _queries(placed: Placed, window: int | None) -> list[Query]:
+    start, offset, reach = placed.end - placed.count, placed.offset, window or placed.end
     if not placed.span.drafts:
-        nodes = range(skipped, placed.count)
+        nodes = range(placed.count)
         return [Query(offset + i, max(0, start + i + 1 - reach), start + i + 1) for i in nodes]
     return [
         Query(offset + node, max(0, start + path.bit_count() - reach), start, path)

@@ -2,63 +2,87 @@
 
 import io
 import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deployments.engines.scheduling.step import Span
-from deployments.engines.torch_engine.kv import PagedKV
-from deployments.engines.torch_engine.model.architecture import Architecture
+from deployments.engines.torch_engine.cache_tensors import CacheShape, CacheTensors
 from deployments.engines.torch_engine.model.linear import choose_kernel
-from deployments.engines.torch_engine.model.llama import Model
+from deployments.engines.torch_engine.model.model import Model
 from deployments.engines.torch_engine.model.quantised import Quantised
-from deployments.engines.torch_engine.model.rope import Rope
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.native.library import Library
-from deployments.engines.torch_engine.native.llama import NativeModel
+from deployments.engines.torch_engine.native.model import NativeModel
 from deployments.engines.torch_engine.native.packing import Packer
+from deployments.models.architecture import Architecture, Heads, Layer, Matrix, Vector
+from deployments.models.families.qwen3_5 import describe_delta
+from deployments.models.parts import Parts
+from deployments.models.rope import Rope
 from deployments.protocol import Request
 
 _CPU = torch.device("cpu")
 _TOLERANCE = 0.03  # of the largest logit: enough for a build that rounds activations to bfloat16
-_TINY = Architecture(
-    num_layers=2,
-    num_heads=3,
-    num_kv_heads=1,
-    head_size=64,
-    hidden_size=48,
-    mlp_size=80,
-    vocab_size=50,
-    max_context=64,
-    norm_eps=1e-5,
-    rope=Rope(tuple(0.8**pair for pair in range(32)), 1.0),
-    rotates=(True, False),
-    windows=(None, None),
-    qkv_bias=True,
-    output_bias=False,
-    mlp_bias=False,
-    qk_norm=True,
-    tied_head=False,
-)
+
+
+@cache
+def _tiny() -> Architecture:
+    """Return a model with each kind of layer. Tokens take all experts, whatever the rounding."""
+    config = SimpleNamespace(
+        hidden_size=48,
+        vocab_size=50,
+        hidden_act="silu",
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=False,
+        max_position_embeddings=64,
+        rope_parameters={},
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        linear_key_head_dim=16,
+        linear_value_head_dim=16,
+        linear_conv_kernel_dim=4,
+    )
+    first, second, third = (Parts(config, index) for index in range(3))
+    heads, norm = Heads(3, 1, 64), first.norm("norm", "")
+    rope = Rope(tuple(0.8**pair for pair in range(32)))
+    layers = [
+        Layer(first.attention(heads, rope, None, qkv_bias=True, qk_norm=True), first.mlp(norm, 80)),
+        Layer(describe_delta(second), experts=second.experts(norm, 3, 3, 32)),
+        Layer(third.attention(heads, None, 20), replace(third.mlp(norm, 80), activation="gelu")),
+    ]
+    return Parts(config).model(layers)
 
 
 class _RandomWeights(Weights):
     def __init__(self) -> None:
-        self.files, self.quantization, self.is_quantised, self._unread = [], None, False, {}
+        self.files, self.quantization = [], None
+        self.is_quantised = self.has_tied_head = False
 
-    def take_stored(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        mean = 1.0 if "norm" in name else 0.0
-        return torch.normal(mean, 0.1, shape, generator=generator).bfloat16()
+    def vector(self, spec: Vector) -> Tensor:
+        place = spec.places.safetensors[0]
+        mean = 1.0 if "norm" in place.name else -1.0 if place.conversion == "minus exp" else 0.0
+        return mean + _random(place.name, spec.size).float()
+
+    def stored(self, spec: Matrix) -> Iterator[Tensor]:
+        yield from _random(spec.places.safetensors[0].name, spec.count, spec.outputs, spec.inputs)
+
+
+def _random(name: str, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.normal(0, 0.1, shape, generator=generator).bfloat16()
 
 
 @torch.inference_mode()
 def matches_torch(library: Library, is_quantised: bool) -> bool:
-    reference = Model(_TINY, _RandomWeights(), choose_kernel(_CPU, "float32"))
+    reference = Model(_tiny(), _RandomWeights(), choose_kernel(_CPU, "float32"))
     expected = _run(reference, torch.float32, [(0, 48)])
     for dtype in ("float16", "bfloat16"):
-        model = NativeModel(_TINY, _RandomWeights(), dtype, library)
+        model = NativeModel(_tiny(), _RandomWeights(), dtype, library)
         logits = _run(model, model.kv_dtype, [(0, 40), (40, 41), (41, 44), (44, 48)])
         if not (logits - expected).abs().max() <= _TOLERANCE * expected.abs().max():
             return False
@@ -75,6 +99,9 @@ def _multiplies(library: Library, format: str, rows: int) -> bool:
     blocks = rng.integers(0, 256, (outputs, inputs // traits.inputs, traits.bytes), np.uint8)
     scales = rng.uniform(0.5, 1, (*blocks.shape[:2], traits.halves)).astype(np.float16)
     blocks[..., traits.halves_at : traits.halves_at + 2 * traits.halves] = scales.view(np.uint8)
+    if format == "MXFP4":  # As stored, its scale is one byte of exponent.
+        blocks = blocks[..., 1:]
+        blocks[..., 0] = rng.integers(126, 130, blocks.shape[:2])
     weight = Quantised(format, (outputs, inputs), blocks.reshape(outputs, -1))
     x = torch.from_numpy(rng.integers(-63, 64, (rows, inputs)).astype(np.float32))
     x[:, ::32], x[:, 1::32] = 127, 0
@@ -96,18 +123,12 @@ def _multiplies(library: Library, format: str, rows: int) -> bool:
 
 def _run(model: Model | NativeModel, kv_dtype: torch.dtype, steps: list[tuple[int, int]]) -> Tensor:
     """Return the logits at every position."""
-    kv = PagedKV(
-        num_layers=_TINY.num_layers,
-        num_kv_heads=_TINY.num_kv_heads,
-        head_size=_TINY.head_size,
-        num_blocks=3,
-        block_size=16,
-        dtype=kv_dtype,
-        device=_CPU,
-    )
+    tensors = CacheTensors(CacheShape(_tiny()), (3, 3, len(steps)), 16, kv_dtype, _CPU)
     request, rows = Request("trial", [], [], 1), []
-    for start, end in steps:
+    for page, (start, end) in enumerate(steps):
         tokens = list(range(start, end))
         span = Span(request, tokens, start, [2, 0, 1], samples=True, targets=tokens)
-        rows.append(model.logits(model.forward([span], kv)))
+        span.window_blocks, span.state = [1, 2, 0], page - 1 if page else None
+        span.new_states = [(end, page)]
+        rows.append(model.logits(model.forward([span], tensors)))
     return torch.cat(rows)

@@ -103,7 +103,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def load(monkeypatch, tiny):
     def load(is_paged=True):
-        def choose(arch, dtype, device):
+        def choose(arch, dtype, device, has_sinks):
             return PagedAttention(arch, dtype, 100) if is_paged else PlainAttention(arch)
 
         monkeypatch.setattr(runner_module, "resolve_device", torch.device)

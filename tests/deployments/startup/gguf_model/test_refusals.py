@@ -10,6 +10,8 @@ import pytest
 from deployments.app import resolve
 from deployments.config import Settings, StartupError
 from deployments.engines.torch_engine.model.weights import Weights
+from deployments.models.architecture import Matrix, Vector
+from deployments.models.registry import read_architecture
 from deployments.startup.gguf_model.index import read_index
 from tests.tiny_gguf import open_gguf
 
@@ -59,7 +61,7 @@ def test_damage_is_named(write, message):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "gemma3"}, "the architecture 'gemma3'"),
+        ({"general.architecture": "gemma2"}, "the architecture 'gemma2'"),
         ({"general.type": "adapter"}, "is an adapter file"),
         ({"llama.expert_count": 8}, "a mixture of experts"),
         ({"llama.attention.causal": False}, "bidirectional attention"),
@@ -68,7 +70,9 @@ def test_damage_is_named(write, message):
         ({"llama.rope.scaling.type": "longrope"}, "the RoPE scaling 'longrope'"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base in /model.gguf is not a finite number"),
         ({"llama.block_count": None}, "lacks llama.block_count"),
-        ({"llama.block_count": 2**31 - 1}, "lacks the tensor blk.1.attn_q.weight"),
+        ({"llama.block_count": 2}, "lacks the tensor blk.1.attn_q.weight"),
+        ({"llama.block_count": 2**20}, "its tensors cannot make 1048576 layers"),
+        ({"llama.attention.key_length": 2**31 - 1}, "key_length is 2147483647"),
         ({"llama.attention.head_count": 0}, "llama.attention.head_count is 0"),
         ({"llama.attention.head_count": [4]}, "head_count in /model.gguf is not a whole number"),
         ({"llama.feed_forward_length": 64}, "(96, 64), but the settings imply (64, 64)"),
@@ -133,7 +137,9 @@ def test_random_cuts_and_flipped_bytes_are_refused_or_served(write, tmp_path):
             continue
         assert not is_cut
         resolve(Settings(model=str(path), device="cpu"))
-        weights = Weights(folder)
-        for name, tensor in read_index(folder).tensors.items():
-            weights.take(name, *tensor.shape)
+        weights = Weights(arch := read_architecture(folder), folder)
+        for spec in arch.parts(Matrix):
+            next(weights.dense(spec))
+        for spec in arch.parts(Vector):
+            weights.vector(spec)
     assert 250 < refused < 400

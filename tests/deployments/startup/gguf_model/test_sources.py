@@ -11,11 +11,11 @@ from huggingface_hub.utils import filter_repo_objects
 
 from deployments.config import Settings, StartupError
 from deployments.engines.fingerprint import identify
+from deployments.models.config import UnsupportedModelError
 from deployments.startup import model_files
 from deployments.startup.gguf_model import folder, sources
 from deployments.startup.gguf_model.index import read_index
 from deployments.startup.gguf_model.names import choose
-from deployments.startup.model_config import UnsupportedModelError
 from deployments.startup.model_files import fetch_model
 
 NAMES = [

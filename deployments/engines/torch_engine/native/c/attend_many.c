@@ -6,8 +6,6 @@
 // Both products are of 16-bit integers, two to a lane, which x86 does twice as fast as floats. That
 // rounds a key about as finely as float16 rounds its larger elements. No sum can overflow: queries,
 // keys and values are scaled by their length, and a chunk's weights by their total.
-#include <math.h>
-
 #include "attention.h"
 
 #define VECTORS 3  // in a bundle
@@ -179,7 +177,7 @@ INLINE void attend_chunk(Bundle *b, const Chunk *c, bool fetches, int vectors) {
 
 // A job's lanes are numbered through the heads of the group, and then through its queries.
 static void open_bundle(Bundle *b, const Attention *a, const Job *job, int kv_head, int lane) {
-    int size = a->model->head_size, group = a->model->num_heads / a->model->num_kv_heads;
+    int size = a->layer->head_size, group = a->layer->num_heads / a->layer->num_kv_heads;
     b->lanes = min(BUNDLE, job->num_queries * group - lane);
     b->vectors = ceil_div(b->lanes, LANES);
     b->all_first = b->any_end = 0;
@@ -205,7 +203,7 @@ static void open_bundle(Bundle *b, const Attention *a, const Job *job, int kv_he
 
 static void close_bundle(const Bundle *b, const Attention *a, const Job *job, int kv_head,
                          int lane) {
-    int size = a->model->head_size, group = a->model->num_heads / a->model->num_kv_heads;
+    int size = a->layer->head_size, group = a->layer->num_heads / a->layer->num_kv_heads;
     for (int i = 0; i < b->lanes; i++) {
         int index = job->query + (lane + i) / group;
         Partial *partial = partial_of(a, index, kv_head * group + (lane + i) % group);
@@ -218,9 +216,9 @@ static void close_bundle(const Bundle *b, const Attention *a, const Job *job, in
 static void attend_bundles(Bundle *bundles, int count, const Attention *a, const Job *job,
                            int kv_head) {
     Chunk c;
-    c.size = a->model->head_size;
+    c.size = a->layer->head_size;
     c.key = kv_head * c.size;
-    c.value = (a->model->num_kv_heads + kv_head) * c.size;
+    c.value = (a->layer->num_kv_heads + kv_head) * c.size;
     find_rows(a, job, job->first, c.next);
     for (c.first = job->first; c.first < job->end; c.first += CHUNK) {
         c.count = job->end - c.first;
@@ -236,7 +234,7 @@ static void attend_bundles(Bundle *bundles, int count, const Attention *a, const
 }
 
 void attend_many(const Attention *a, const Job *job, int kv_head) {
-    int lanes = job->num_queries * a->model->num_heads / a->model->num_kv_heads;
+    int lanes = job->num_queries * a->layer->num_heads / a->layer->num_kv_heads;
     Bundle bundles[MAX_BUNDLES];
     for (int lane = 0; lane < lanes; lane += MAX_BUNDLES * BUNDLE) {
         int count = min(MAX_BUNDLES, ceil_div(lanes - lane, BUNDLE));

@@ -89,9 +89,9 @@ INLINE void attend_chunk(const Chunk *c, int heads) {
 }
 
 void attend_one(const Attention *a, const Job *job) {
-    int size = a->model->head_size, kv_heads = a->model->num_kv_heads;
-    int group = a->model->num_heads / kv_heads;
-    for (int head = 0; head < a->model->num_heads; head++) {
+    int size = a->layer->head_size, kv_heads = a->layer->num_kv_heads;
+    int group = a->layer->num_heads / kv_heads;
+    for (int head = 0; head < a->layer->num_heads; head++) {
         Partial *partial = partial_of(a, job->query, head);
         memset(partial, 0, sizeof(Partial) + size * sizeof(float));
         partial->peak = NO_PEAK;

@@ -2,18 +2,19 @@
 // and keep a running softmax in base 2. They leave partial results, which attention.c merges.
 #pragma once
 
-#include "kernels.h"
+#include "pass.h"
 
 #define CHUNK 32
 #define NO_PEAK -1e30f  // Finite, so that a query that has seen no key yet gives no NaN.
 #define HIDDEN (-__builtin_inff())
 
 typedef struct {
-    const Model *model;
+    const SelfAttention *layer;
     const Step *step;
     const Buffers *buffers;
     const Plan *plan;
     const half *kv;
+    const int *blocks;
 } Attention;
 
 // One head of one query, over the keys of one job.
@@ -25,13 +26,13 @@ typedef struct {
 } Partial;
 
 INLINE Partial *partial_of(const Attention *a, int query, int head) {
-    size_t size = sizeof(Partial) / sizeof(float) + a->model->head_size;
-    return (Partial *)(a->buffers->partials + ((size_t)query * a->model->num_heads + head) * size);
+    size_t size = sizeof(Partial) / sizeof(float) + a->layer->head_size;
+    return (Partial *)(a->buffers->partials + ((size_t)query * a->layer->num_heads + head) * size);
 }
 
 // Already scaled, so that its product with a key is a score.
 INLINE const float *query_of(const Attention *a, int query, int head) {
-    const Model *m = a->model;
+    const SelfAttention *m = a->layer;
     size_t token = a->plan->queries[query].token;
     return a->buffers->heads + (token * (m->num_heads + 2 * m->num_kv_heads) + head) * m->head_size;
 }
@@ -39,9 +40,9 @@ INLINE const float *query_of(const Attention *a, int query, int head) {
 // Find the chunk that starts at key `first`. Past the job's end, where rows may never have been
 // written, it repeats the last one.
 INLINE void find_rows(const Attention *a, const Job *job, int first, const half *rows[CHUNK]) {
-    const int *table = a->step->blocks + job->table;
+    const int *table = a->blocks + job->table;
     int shift = __builtin_ctz(a->step->block_size), within = a->step->block_size - 1;
-    size_t row_size = 2 * a->model->num_kv_heads * a->model->head_size;
+    size_t row_size = 2 * a->layer->num_kv_heads * a->layer->head_size;
     for (int i = 0; i < CHUNK; i++) {
         int key = min(first + i, job->end - 1);
         rows[i] = a->kv + (((size_t)table[key >> shift] << shift) + (key & within)) * row_size;

@@ -20,8 +20,9 @@ static const Traits TRAITS[] = {
     [Q4_K] = {256, 144, 0, 2, 4, 0, 32, true},
     [Q5_K] = {256, 176, 0, 2, 5, 0, 32, true},
     [Q6_K] = {256, 210, 208, 1, 6, 32, 16},
+    [MXFP4] = {32, 18, 0, 1, 5, 12, 32},  // packing.py widens its one byte of scale to a bfloat16.
 };
-#define EACH_QUANTISED(DO) DO(Q8_0) DO(Q4_0) DO(Q5_0) DO(Q4_K) DO(Q5_K) DO(Q6_K)
+#define EACH_QUANTISED(DO) DO(Q8_0) DO(Q4_0) DO(Q5_0) DO(Q4_K) DO(Q5_K) DO(Q6_K) DO(MXFP4)
 
 INLINE bool is_quantised(Format format) { return TRAITS[format].bits; }
 
@@ -73,6 +74,8 @@ INLINE void unpack_scale_and_min(Run *run, Block block, int index) {
     run->min = half_of(block, 1) * to_float((ivec)both[1]);
 }
 
+static const uint8_t MXFP4_QUANTS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // Unpack the run with this index in its block.
 INLINE void unpack(Run *run, Block block, int index, Format format) {
     run->scales[0] = half_of(block, 0);
@@ -109,6 +112,11 @@ INLINE void unpack(Run *run, Block block, int index, Format format) {
             uvec top = word_of(block, 48 + index / 2) << (24 - 8 * (index % 2 * 2 + group));
             run->scales[group] = half_of(block, 0) * to_float((ivec)top >> 24);
         }
+        break;
+    case MXFP4:  // Each nibble is a tiny float. Twice its value, plus 12, is a quant of 5 bits.
+        unpack_nibbles(run, block, 0);
+        EACH(q, QUADS) run->quants[q] = look_up(MXFP4_QUANTS, run->quants[q]);
+        run->scales[0] = load_bfloat16(block.halves);
         break;
     default:
         __builtin_unreachable();

@@ -25,6 +25,15 @@ INLINE size_t integer_row_bytes(int inputs) { return inputs / RUN * sizeof(Activ
 size_t multiply_scratch(int rows, int inputs) { return (size_t)rows * inputs * sizeof(half); }
 _Static_assert(sizeof(Activations) <= RUN * sizeof(half), "bfloat16 rows are the larger");
 
+void finish_otherwise(Finish finish, vec x, float *y) {
+    vec clipped = smaller(splat(7), x);
+    // x * (1 + tanh(z)) / 2 is x * sigmoid(2 * z).
+    if (finish == GELU) store(y, times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)));
+    else if (finish == SIGMOID) store(y, times_sigmoid(splat(1), x));
+    else if (finish == CLIPPED_SILU) store(y, times_sigmoid(clipped, 1.702f * clipped));
+    else store(y, load(y) * (larger(splat(-7), clipped) + 1));
+}
+
 static void round_rows(const void *context, int index) {
     const Work *w = context;
     int band = 0, end = min(w->rows, (index + 1) * ROWS_PER_TASK);

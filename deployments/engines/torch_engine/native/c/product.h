@@ -35,7 +35,13 @@ typedef struct {
 void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows);
 void multiply_integers(const Part *part);
 
-INLINE vec silu(vec x) { return x / (1 + power_of_two(smaller(splat(126), x * -LOG2_E))); }
+INLINE vec times_sigmoid(vec x, vec of) {
+    return x / (1 + power_of_two(smaller(splat(126), of * -LOG2_E)));
+}
+INLINE vec silu(vec x) { return times_sigmoid(x, x); }
+
+// product.c: the other ways to finish, which need not be compiled into every kernel.
+void finish_otherwise(Finish finish, vec sum, float *y);
 
 // Take the sums of one row and one panel.
 INLINE void finish_panel(const Product *p, int row, int panel, const vec sums[2]) {
@@ -44,9 +50,10 @@ INLINE void finish_panel(const Product *p, int row, int panel, const vec sums[2]
         if (column >= p->matrix->outputs) return;  // padding
         float *y = p->y + (size_t)row * p->stride + column;
         vec sum = p->matrix->bias ? sums[side] + load(p->matrix->bias + column) : sums[side];
-        if (p->finish == ADD) sum += load(y);
-        if (p->finish == SILU) sum = silu(sum);
-        if (p->finish == SCALE) sum *= load(y);
-        store(y, sum);
+        if (p->finish == ASSIGN) store(y, sum);
+        else if (p->finish == ADD) store(y, sum + load(y));
+        else if (p->finish == SCALE) store(y, sum * load(y));
+        else if (p->finish == SILU) store(y, silu(sum));
+        else finish_otherwise(p->finish, sum, y);
     }
 }

@@ -49,6 +49,12 @@ INLINE uvec splat_quad(const void *from) {
 INLINE vec first_of_pairs(uvec pairs) { return (vec)(pairs << 16); }
 INLINE vec second_of_pairs(uvec pairs) { return (vec)(pairs & 0xffff0000); }
 
+INLINE vec load_bfloat16(const half *from) {
+    half __attribute__((vector_size(2 * LANES))) narrow;
+    memcpy(&narrow, from, sizeof narrow);
+    return first_of_pairs(__builtin_convertvector(narrow, uvec));
+}
+
 #if defined(GENERIC)
 #include "isa/generic.h"
 #elif defined(__aarch64__)

@@ -1,19 +1,16 @@
 """Steps of attention alone, with no model around it."""
 
 import random
-from types import SimpleNamespace
 
 import torch
 
 from deployments.engines.scheduling.step import Span
 from deployments.engines.torch_engine.batch import Batch
 from deployments.engines.torch_engine.kv import PagedKV
+from deployments.models.architecture import Heads
 from deployments.protocol import Request
 
-
-def heads(num_heads, num_kv_heads, head_size):
-    """Return all that attention reads of an architecture."""
-    return SimpleNamespace(num_heads=num_heads, num_kv_heads=num_kv_heads, head_size=head_size)
+heads = Heads
 
 
 def make_kv(arch, dtype, device, num_blocks, block_size=16):

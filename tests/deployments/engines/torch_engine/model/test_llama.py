@@ -3,11 +3,11 @@ import torch
 
 from deployments.engines.scheduling.step import Step
 from deployments.engines.torch_engine.attention import plain, trial
-from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.model.linear import choose_kernel
-from deployments.engines.torch_engine.model.llama import Model
+from deployments.engines.torch_engine.model.model import Model
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.runner import ModelRunner
+from deployments.models.registry import read_architecture
 from tests.deployments.engines.torch_engine.spans import make_span, ragged_logits, random_prompts
 from tests.resources import DEVICES
 from tests.tiny_models import build_tiny_model, load_reference
@@ -54,15 +54,23 @@ MODELS = {
 }
 
 
-def assert_matches_transformers(folder, runner, tolerance=2e-4, **feeding):
-    prompts = random_prompts(330, 1, 45, 200, 9, 170)
-    reference = load_reference(folder)
+def assert_matches_transformers(
+    folder,
+    runner,
+    tolerance=2e-4,
+    share=1,
+    reference=None,
+    lengths=(330, 1, 45, 200, 9, 170),
+    **feeding,
+):
+    """At least that `share` of the positions must have all their logits within the tolerance."""
+    prompts, reference = random_prompts(*lengths), reference or load_reference(folder)
     with torch.no_grad():
         expected = [reference(torch.tensor([prompt])).logits[0] for prompt in prompts]
-    rows = list(ragged_logits(runner, prompts, **feeding))
-    assert len(rows) > 20
-    for i, position, logits in rows:
-        torch.testing.assert_close(logits, expected[i][position], atol=tolerance, rtol=0)
+    rows = ragged_logits(runner, prompts, **feeding)
+    errors = torch.stack([(logits - expected[i][at]).abs().max() for i, at, logits in rows])
+    assert len(errors) > 2 * len(lengths)
+    assert errors.quantile(share) <= tolerance, errors
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -75,10 +83,9 @@ def test_ragged_chunked_batches_give_the_logits_of_transformers(tmp_path, name, 
 
 
 def test_a_dequantised_embedding_takes_no_more_bits_than_the_other_weights(tmp_path):
-    weights = Weights(build_tiny_model(tmp_path), "q8_0")
-    model = Model(
-        read_architecture(tmp_path), weights, choose_kernel(torch.device("cpu"), "bfloat16")
-    )
+    arch = read_architecture(build_tiny_model(tmp_path))
+    kernel = choose_kernel(torch.device("cpu"), "bfloat16")
+    model = Model(arch, Weights(arch, tmp_path, "q8_0"), kernel)
     assert model._embedding.dtype == torch.bfloat16
 
 

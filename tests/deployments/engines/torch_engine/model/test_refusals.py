@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from deployments.engines.torch_engine.model.architecture import read_architecture
 from deployments.engines.torch_engine.runner import ModelRunner, resolve_device
-from deployments.startup.model_config import UnsupportedModelError
+from deployments.models.config import UnsupportedModelError
+from deployments.models.registry import read_architecture
 from tests.tiny_models import build_tiny_model
 
 SMOLLM3 = {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"]}
@@ -29,7 +29,7 @@ def edit_config(folder, **changes):
     ("changes", "name"),
     [
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "mixtral"}, "mixtral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_local_experts": 8}, "mixture of experts"),
@@ -60,7 +60,9 @@ def test_yarn_in_the_older_spelling_lengthens_the_context(folder):
     edit_config(folder, rope_scaling=scaling, rope_theta=1e6)
     architecture = read_architecture(folder)
     assert architecture.max_context == 2048
-    assert architecture.rope.frequencies[-1] == pytest.approx(1e6 ** (-14 / 16) / 4)
+    assert architecture.layers[0].attention.rope.frequencies[-1] == pytest.approx(
+        1e6 ** (-14 / 16) / 4
+    )
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

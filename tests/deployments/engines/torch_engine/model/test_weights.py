@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.runner import ModelRunner
+from deployments.models.architecture import Matrix
+from deployments.models.registry import read_architecture
 from tests.deployments.engines.torch_engine.model.test_llama import (
     MODELS,
     assert_matches_transformers,
@@ -45,27 +47,36 @@ def test_a_gguf_file_gives_the_logits_of_transformers(tmp_path, name):
     assert_matches_transformers(tmp_path, ModelRunner(folder, "cpu", "float32"))
 
 
+def open_weights(folder, quantization=None):
+    arch = read_architecture(folder)
+    return arch, Weights(arch, folder, quantization)
+
+
+def stored_and_original(folder, original, quantization=None):
+    """Yield each matrix's name, what `folder` gives for it, and its rows in the original."""
+    arch, weights = open_weights(folder, quantization)
+    tensors = load_file(original / "model.safetensors")
+    for spec in arch.parts(Matrix):
+        place = spec.places.find(tensors, is_gguf=False)
+        rows = place.rows.indices() if place.rows else slice(None)
+        yield place.name, next(weights.stored(spec)), tensors[place.name][rows]
+
+
 @pytest.mark.parametrize(("format", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
 def test_sixteen_bit_tensors_keep_their_type(wide, tmp_path, format, dtype):
-    weights = Weights(open_gguf(write_gguf(tmp_path / "model.gguf", wide, format)))
-    assert not weights.is_quantised
-    for name, original in load_file(wide / "model.safetensors").items():
-        expected = original.to(dtype) if original.ndim == 2 else original
-        torch.testing.assert_close(
-            weights.take_stored(name, *original.shape), expected, rtol=0, atol=0
-        )
-    weights.refuse_leftovers()
+    folder = open_gguf(write_gguf(tmp_path / "model.gguf", wide, format))
+    assert not open_weights(folder)[1].is_quantised
+    for _, stored, original in stored_and_original(folder, wide):
+        torch.testing.assert_close(stored, original.to(dtype), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("format", ["Q8_0", "Q4_0", "Q5_0", "Q4_1"])
-def test_blocks_come_as_stored_in_the_row_order_of_transformers(wide, tmp_path, format):
-    weights = Weights(open_gguf(write_gguf(tmp_path / "model.gguf", wide, format)))
-    assert weights.is_quantised
-    for name, original in load_file(wide / "model.safetensors").items():
-        stored = weights.take_stored(name, *original.shape)
-        if original.ndim == 2:
-            expected = gguf.quantize(original.numpy(), gguf.GGMLQuantizationType[format])
-            assert stored.format == format and np.array_equal(stored.blocks, expected)
+def test_blocks_come_as_they_are_stored(wide, tmp_path, format):
+    folder = open_gguf(write_gguf(tmp_path / "model.gguf", wide, format))
+    assert open_weights(folder)[1].is_quantised
+    for _, stored, original in stored_and_original(folder, wide):
+        expected = gguf.quantize(original.numpy(), gguf.GGMLQuantizationType[format])
+        assert stored.format == format and np.array_equal(stored.blocks, expected)
 
 
 @pytest.mark.parametrize("format", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
@@ -74,11 +85,11 @@ def test_k_quants_are_dequantised_as_gguf_does_with_one_notice(wide, tmp_path, f
     path = write_gguf(
         tmp_path / "m.gguf", wide, format, tensors={"output.weight": (blocks, format)}
     )
-    weights = Weights(open_gguf(path))
+    arch, weights = open_weights(open_gguf(path))
     expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format])
     assert 0.03 < expected.std() < 0.5
-    assert np.array_equal(weights.take(HEAD, 128, 256).numpy(), expected)
-    weights.take(EMBEDDING, 128, 256)
+    assert np.array_equal(next(weights.dense(arch.head)).numpy(), expected)
+    next(weights.dense(arch.embedding))
     assert caplog.text.count("are dequantised") == 1
 
 
@@ -86,10 +97,8 @@ def test_k_quants_are_dequantised_as_gguf_does_with_one_notice(wide, tmp_path, f
 def test_quantising_to_four_bits_leaves_the_head_eight(tmp_path, is_tied):
     # The rows of down_proj are 80 long, which is no whole number of blocks.
     build_tiny_model(tmp_path, vocab_size=1500, tie_word_embeddings=is_tied)
-    weights = Weights(tmp_path, "q4_0")
-    for name, original in load_file(tmp_path / "model.safetensors").items():
-        stored = weights.take_stored(name, *original.shape)
-        if original.ndim == 1 or "down_proj" in name:
+    for name, stored, original in stored_and_original(tmp_path, tmp_path, "q4_0"):
+        if "down_proj" in name:
             assert torch.equal(stored, original)
             continue
         assert stored.format == ("Q8_0" if name == (EMBEDDING if is_tied else HEAD) else "Q4_0")
@@ -101,10 +110,10 @@ def test_safetensors_need_no_gguf_package(tmp_path):
     code = (
         "import sys; sys.modules['gguf'] = None\n"
         "from deployments.config import Settings\n"
-        "from deployments.engines.torch_engine.model.weights import Weights\n"
+        "from deployments.engines.torch_engine.runner import ModelRunner\n"
         "from deployments.startup.model_files import fetch_model\n"
         "folder = fetch_model(Settings(model=sys.argv[1]), weights=True)\n"
-        "Weights(folder).take('lm_head.weight', 128, 64)"
+        "ModelRunner(folder, 'cpu')"
     )
     build_tiny_model(tmp_path, **FOR_BLOCKS)
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True, cwd=ROOT)

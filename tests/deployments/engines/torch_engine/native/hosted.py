@@ -8,7 +8,6 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 
 ALLOCATE, FREE, WRITE, READ, MULTIPLY, READ_ROW, FORWARD, LOGITS = range(8)
-MATRICES = "query", "key", "value", "output", "gate", "up", "down"
 
 
 class Hosted:
@@ -59,41 +58,47 @@ class Hosted:
 
     def _matrix(self, m):
         traits, outputs = self.traits_of(m.format), m.outputs + -m.outputs % (4 * self._lanes)
+        outputs *= max(1, m.count)
         panels = self._array(m.panels, outputs * m.inputs // traits.inputs * traits.bytes)
         return self._copy(m, panels=panels, bias=self._array(m.bias, 4 * outputs))
 
+    def _weights(self, part):
+        """Copy a struct with all the vectors and matrices in it."""
+        ctype = self._ffi.typeof(part)
+        if ctype.cname == "Matrix":
+            return self._matrix(part)
+        if ctype.cname == "Vector":
+            return self._copy(part, values=self._array(part.values, 4 * part.size))
+        inner = [name for name, field in ctype.fields if field.type.kind == "struct"]
+        return self._copy(part, **{name: self._weights(getattr(part, name)) for name in inner})
+
     def _model(self, m):
-        hidden, head = 4 * m.hidden_size, 4 * m.head_size
-        norms = {"attention_norm": hidden, "mlp_norm": hidden, "query_norm": head, "key_norm": head}
-        layers = [
-            self._copy(
-                layer,
-                **{name: self._array(getattr(layer, name), size) for name, size in norms.items()},
-                **{name: self._matrix(getattr(layer, name)) for name in MATRICES},
-            )
-            for layer in m.layers[0 : m.num_layers]
-        ]
-        copy = self._copy(
-            m,
-            layers=self._structs(layers),
-            frequencies=self._array(m.frequencies, head // 2),
-            norm=self._array(m.norm, hidden),
-            embedding=self._matrix(m.embedding),
-            head=self._matrix(m.head),
-        )
-        return self._structs([copy])
+        layers = self._structs([self._weights(layer) for layer in m.layers[0 : m.num_layers]])
+        return self._structs([self._copy(self._weights(m), layers=layers)])
 
     def _step(self, s, m):
-        plans = list(s.plans[0 : m.num_layers])
-        jobs = [job for plan in plans for job in plan.jobs[0 : plan.num_jobs]]
-        blocks = max((job.table + -(-job.end // s.block_size) for job in jobs), default=0)
-        counts = dict.fromkeys(("tokens", "positions", "rows"), s.num_tokens)
-        counts |= {"blocks": blocks, "kept": plans[-1].num_outputs}
-        addresses = self._ffi.new("void *[]", [self._plan(plan[0]) for plan in plans])
-        kv_bytes = 4 * m.num_layers * s.rows_per_layer * m.num_kv_heads * m.head_size
+        plans, slots = list(s.plans[0 : m.num_layers]), list(s.slots[0 : m.num_layers])
+        groups = []
+        for number, group in enumerate(s.groups):
+            own = [(p, at) for p, at in zip(plans, slots, strict=True) if p and at.group == number]
+            jobs = [job for plan, _ in own for job in plan.jobs[0 : plan.num_jobs]]
+            blocks = max((job.table + -(-job.end // s.block_size) for job in jobs), default=0)
+            layers = max((slot.index + 1 for _, slot in own), default=0)
+            arrays = {
+                "kv": self._array(group.kv, 2 * layers * group.layer_size, returns=True),
+                "blocks": self._array(group.blocks, 4 * blocks),
+                "rows": self._array(group.rows, 4 * s.num_tokens),
+            }
+            groups.append(self._copy(group, **arrays))
+        segments = list(s.segments[0 : s.num_segments]) if s.segments else []
+        pages = max((max(each.source, each.target) + 1 for each in segments), default=0)
+        addresses = self._ffi.new("void *[]", [self._plan(p[0]) if p else p for p in plans])
+        counts = {"tokens": s.num_tokens, "positions": s.num_tokens, "kept": s.num_kept}
+        counts |= {"segments": 4 * s.num_segments, "slots": 2 * len(slots)}
         copy = self._copy(
             s,
-            kv=self._array(s.kv, kv_bytes, returns=True),
+            groups=groups,
+            states=self._array(s.states, 4 * pages * s.page_size, returns=True),
             plans=self._array(addresses, 8 * len(plans)),
             **{name: self._array(getattr(s, name), 4 * count) for name, count in counts.items()},
         )

@@ -7,7 +7,7 @@ import torch
 
 from deployments.engines.torch_engine.native import builds
 from deployments.engines.torch_engine.native.library import Library
-from deployments.engines.torch_engine.native.llama import NativeModel
+from deployments.engines.torch_engine.native.model import NativeModel
 from deployments.engines.torch_engine.native.packing import Packer
 from deployments.engines.torch_engine.native.trial import matches_torch
 from deployments.engines.torch_engine.runner import ModelRunner

@@ -13,7 +13,7 @@ from tests.tiny_gguf import random_blocks
 
 pytestmark = built_for([*LOADED, *HOSTED])
 
-QUANTISED = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+QUANTISED = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 DTYPES = {"F16": "float16", "BF16": "bfloat16"}
 
 
@@ -107,11 +107,11 @@ def test_packed_weights_read_back_as_the_gguf_package_reads_them(library, format
     for output, row in enumerate(rows):
         library.c.read_row(matrix.struct, output, address(library, row))
     assert torch.equal(rows, as_floats(weight))
-    if format in QUANTISED:
+    if format in QUANTISED[:-1]:  # MXFP4's scales take a byte more.
         assert matrix.memory.nbytes == weight.blocks.nbytes // 37 * (37 + -37 % (4 * library.lanes))
 
 
-@pytest.mark.parametrize("format", QUANTISED)
+@pytest.mark.parametrize("format", QUANTISED[:-1])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_quants_and_rows_overflow_no_sum(library, format, byte):
     weight = random_weight(format, 16, 256)

@@ -9,7 +9,7 @@ import torch
 from deployments.config import StartupError
 from deployments.engines.scheduling.step import Step
 from deployments.engines.torch_engine.runner import ModelRunner
-from deployments.startup.model_config import UnsupportedModelError
+from deployments.models.config import UnsupportedModelError
 from tests.deployments.engines.torch_engine.native.conftest import (
     HOSTED,
     LOADED,

@@ -26,6 +26,11 @@ INLINE void store_bytes(int8_t *to, ivec x) {
     _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(low, high));
 }
 
+INLINE uvec look_up(const uint8_t table[16], uvec indices) {
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    return (uvec)_mm256_shuffle_epi8(twice, (__m256i)indices);
+}
+
 INLINE four_floats sum_four(vec a, vec b, vec c, vec d) {
     __m256 x = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
     return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);

@@ -24,6 +24,11 @@ INLINE __m256 fold(vec x) {
     return _mm512_castps512_ps256(x) + (__m256)_mm512_extractf64x4_pd((__m512d)x, 1);
 }
 
+INLINE uvec look_up(const uint8_t table[16], uvec indices) {
+    __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table));
+    return (uvec)_mm512_shuffle_epi8(repeated, (__m512i)indices);
+}
+
 INLINE four_floats sum_four(vec a, vec b, vec c, vec d) {
     __m256 x = _mm256_hadd_ps(_mm256_hadd_ps(fold(a), fold(b)), _mm256_hadd_ps(fold(c), fold(d)));
     return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);

@@ -23,6 +23,12 @@ INLINE void store_bytes(int8_t *to, ivec x) {
     for (int i = 0; i < LANES; i++) to[i] = x[i];
 }
 
+// Replace each byte, which is below 16, by that entry of a table.
+INLINE uvec look_up(const uint8_t table[16], uvec indices) {
+    for (int i = 0; i < 4 * LANES; i++) ((uint8_t *)&indices)[i] = table[((uint8_t *)&indices)[i]];
+    return indices;
+}
+
 // The sum of the lanes of each of four vectors.
 INLINE four_floats sum_four(vec a, vec b, vec c, vec d) {
     four_floats sums = {0};

@@ -19,6 +19,10 @@ INLINE void store_bytes(int8_t *to, ivec x) {
     memcpy(to, &bytes, LANES);
 }
 
+INLINE uvec look_up(const uint8_t table[16], uvec indices) {
+    return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
 INLINE four_floats sum_four(vec a, vec b, vec c, vec d) {
     return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
 }

@@ -27,3 +27,9 @@ def read_text_config(model_dir: Path) -> dict[str, Any]:
     if isinstance(text := config.get("text_config"), dict):
         return text | {key: value for key, value in config.items() if value is not None}
     return config
+
+
+def unsupported(what: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"the torch engine does not implement {what}: try the model's safetensors with engine=vllm"
+    )

@@ -1,0 +1,1 @@
+"""What each family of models computes, and where its weights are, as plain data."""
