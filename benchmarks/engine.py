@@ -9,6 +9,7 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.model.linear import choose_kernel
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.start import BATCH_TOKENS
-from deployments.models.architecture import Architecture
+from deployments.models.architecture import Architecture, Matrix
 from deployments.protocol import EngineError, Request
 from deployments.startup.model_files import fetch_model
 
@@ -88,16 +89,24 @@ def gpu_seconds(steps: Steps, count: int = 1) -> float:
     return time.perf_counter() - start
 
 
-def layer_weights(arch: Architecture) -> tuple[int, int]:
-    """Count a layer's weights: those before attention, and those after it."""
-    qkv = arch.hidden_size * (arch.num_heads + 2 * arch.num_kv_heads) * arch.head_size
-    return qkv, arch.hidden_size * (arch.num_heads * arch.head_size + 3 * arch.mlp_size)
+def count_weights(arch: Architecture) -> tuple[int, int]:
+    """Count the weights that each prompt token meets, and those that only its last one does.
+
+    A token meets only its own experts, and can stop once the last KV or state is written.
+    """
+    counts = [0, arch.vocab_size * arch.hidden_size]
+    for index, layer in enumerate(arch.layers):
+        own = replace(arch, layers=(layer,), layer_inputs=None)
+        for matrix in own.parts(Matrix)[1:-1]:  # between the embedding and the head
+            uses = layer.experts.num_active if layer.experts and matrix.count > 1 else 1
+            is_input = matrix in vars(layer.mixer).values() and matrix != layer.mixer.output
+            is_late = index > arch.last_writer or (index == arch.last_writer and not is_input)
+            counts[is_late] += uses * matrix.outputs * matrix.inputs
+    return counts[0], counts[1]
 
 
 def prefill_flops(arch: Architecture) -> int:
-    """Of a token's weight products. Its last layer can stop once the KV is written."""
-    qkv, rest = layer_weights(arch)
-    return 2 * (arch.num_layers * qkv + (arch.num_layers - 1) * rest)
+    return 2 * count_weights(arch)[0]
 
 
 def find_model(name: str) -> Path:

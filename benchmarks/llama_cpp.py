@@ -31,6 +31,7 @@ from deployments.engines.state import ReplicaState
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.start import BATCH_TOKENS
+from deployments.models.architecture import Experts, GatedDelta, Matrix, SelfAttention
 from deployments.protocol import Request
 
 DECODE_STEPS = 16
@@ -54,11 +55,12 @@ TESTS = {
 }
 
 
-def peer_rate(binaries: Path, gguf: Path, test: Test, flash: str) -> float:
-    """It prefills one prompt, and gives each sequence its own copy of the KV (-pps -no-kvu)."""
+def peer_rate(binaries: Path, gguf: Path, test: Test, flash: str, is_recurrent: bool) -> float:
+    """Each sequence has its own KV (-no-kvu), as a copy of one prompt's (-pps) if that can be."""
     threads, batch = torch.get_num_threads(), max(1, test.decoders)
     options = (
-        f"-t {threads} -tb {threads} -fa {flash} -pps -no-kvu -c {batch * (test.context + 128)} "
+        f"-t {threads} -tb {threads} -fa {flash} -no-kvu -c {batch * (test.context + 128)} "
+        f"{'' if is_recurrent else '-pps'} "
         f"-npp {test.context} -ntg {DECODE_STEPS if test.decoders else 1} -npl {batch} "
         "--output-format jsonl"
     )
@@ -75,13 +77,24 @@ def our_rates(runner: ModelRunner, test: Test) -> Iterator[float]:
     rng, vocabulary = random.Random(0), range(runner.architecture.vocab_size)
     prompts = [rng.choices(vocabulary, k=test.context) for _ in range(max(1, test.decoders))]
     num_blocks = len(prompts) * (test.context // BLOCK_SIZE + 4)
-    runner.allocate(num_blocks, BLOCK_SIZE)
-    for block in range(num_blocks):  # Memory that was never written is all one page of zeros.
-        runner.kv.write_blocks([block], runner.kv.read_blocks([block]).normal_())
+    layout = runner.cache_shape.layout(BLOCK_SIZE, runner.kv_dtype)
+    num_states = len(prompts) * (test.context // CacheOptions().chunk_size + 4)
+    state_pages = tuple(
+        num_blocks if layout.groups[number].kind == "window" else num_states
+        for number in layout.stateful
+    )
+    runner.allocate(num_blocks, BLOCK_SIZE, state_pages)
+    # Memory that was never written is all one page of zeros.
+    for kv in runner.cache.kv.values():
+        for block in range(num_blocks):
+            kv.view_block(block).normal_()
+    if runner.cache.states is not None:
+        runner.cache.states[:-1].uniform_(-0.01, 0.01)
     while True:
-        state = ReplicaState(BlockHasher(BLOCK_SIZE), CacheOptions(), num_blocks, Bookkeeping())
+        hasher, options = BlockHasher(BLOCK_SIZE), CacheOptions()
+        state = ReplicaState(hasher, options, num_blocks, Bookkeeping(), layout=layout)
         step_tokens = test.decoders * test.context or BATCH_TOKENS["cpu"]
-        scheduler = Scheduler(state, Limits(len(prompts), step_tokens))
+        scheduler = Scheduler(state, Limits(len(prompts), step_tokens, state_pages=state_pages))
         for index, prompt in enumerate(prompts):
             length = DECODE_STEPS + 1 if test.decoders else 1
             scheduler.add(Request(str(index), prompt, state.hasher.hash(prompt), length), 0)
@@ -96,25 +109,36 @@ def our_rates(runner: ModelRunner, test: Test) -> Iterator[float]:
 def limit(runner: ModelRunner, weights: Weights, test: Test) -> float:
     """The rate at which either arithmetic or memory would be fully used."""
     arch, rates = runner.architecture, machine.arithmetic(weights.is_quantised)
-    attention = 4 * arch.num_layers * arch.num_heads * arch.head_size * test.context
+    layers = [
+        (each, min(test.context, each.window or test.context)) for each in arch.parts(SelfAttention)
+    ]
+    attention = sum(4 * each.num_heads * each.head_size * keys for each, keys in layers)
     if not test.decoders:
         return 1 / (engine.prefill_flops(arch) / rates.products + attention / 2 / rates.attention)
-    weight_bytes = sum(file.stat().st_size for file in weights.files)
-    count = arch.num_layers * sum(engine.layer_weights(arch)) + arch.vocab_size * arch.hidden_size
-    traffic = weight_bytes / test.decoders + test.context * runner.kv_bytes_per_token
+    count = sum(engine.count_weights(arch))
+    stored = sum(each.count * each.outputs * each.inputs for each in set(arch.parts(Matrix)))
+    stored -= weights.has_tied_head * arch.vocab_size * arch.hidden_size
+    # A step reads each weight once at most, and of the experts at least one token's.
+    share = count / stored if arch.parts(Experts) else 1
+    traffic = share * sum(file.stat().st_size for file in weights.files) / test.decoders
+    traffic += sum(4 * each.num_kv_heads * each.head_size * keys for each, keys in layers)
+    traffic += sum(8 * each.state_size for each in arch.parts(GatedDelta))  # read, and written
     arithmetic = 2 * count / rates.products + attention / rates.attention
     return 1 / max(arithmetic, traffic / machine.memory_rate())
 
 
 def compare(binaries: Path, gguf: Path, tests: list[Test], flashes: list[str], rounds: int) -> None:
     model_dir = engine.find_model(str(gguf))
-    runner, weights = ModelRunner(model_dir, "cpu"), Weights(model_dir)
+    runner = ModelRunner(model_dir, "cpu")
+    weights = Weights(runner.architecture, model_dir)
     for test in tests:
         peers: dict[str, list[float]] = {flash: [] for flash in flashes}
         rates, ours, shares = our_rates(runner, test), [], []
         for _ in range(rounds):
             for flash, found in peers.items():
-                found.append(peer_rate(binaries, gguf, test, flash))
+                found.append(
+                    peer_rate(binaries, gguf, test, flash, "recurrent" in runner.cache_shape.kinds)
+                )
             ours.append(next(rates))
             shares.append(ours[-1] / limit(runner, weights, test))
         theirs, flash = max((median(found), flash) for flash, found in peers.items())

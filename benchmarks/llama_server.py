@@ -63,6 +63,7 @@ def main() -> None:
         default=["--flash-attn on", "--flash-attn off"],
         help="sets of llama-server's options, each quoted: the fastest set counts",
     )
+    parser.add_argument("--speculation", nargs="+", choices=["off", "on"], default=["off", "on"])
     parser.add_argument("--dialogues", type=int, default=8)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--max-tokens", type=int, default=32)
@@ -82,8 +83,8 @@ def main() -> None:
     print("| Server | Seconds | Requests | Prompt tokens | Cached | Output tokens |")
     print("|---|---|---|---|---|---|")
     binary, gguf, ratios = args.llama_server.absolute(), args.gguf.absolute(), {}
-    for speculation, more in (("off", ""), ("on", " --spec-default")):
-        seconds = []
+    for speculation in args.speculation:
+        seconds, more = [], " --spec-default" if speculation == "on" else ""
         for flags in args.flags:
             with start_peer(binary, gguf, args.dialogues, flags + more) as server:
                 seconds.append(measure(f"llama-server {flags}{more}", server, dialogues, workload))

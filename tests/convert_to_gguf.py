@@ -12,6 +12,10 @@ import sys
 from pathlib import Path
 
 
+def descendants(base):
+    return [base, *(each for child in base.__subclasses__() for each in descendants(child))]
+
+
 def main(converter, format, *folders):
     sys.path[:0] = [converter, f"{converter}/gguf-py"]
     import conversion
@@ -25,7 +29,9 @@ def main(converter, format, *folders):
 
     for folder in map(Path, folders):
         config = json.loads((folder / "config.json").read_text())
-        conversion.get_model_class(config["architectures"][0]).set_vocab = write_vocabulary
+        conversion.get_model_class(config["architectures"][0])  # This imports it.
+        for model_class in descendants(conversion.TextModel):
+            model_class.set_vocab = write_vocabulary
         size = config.get("text_config", config)["vocab_size"]
         words = {
             "model": {"vocab": [""] * size},

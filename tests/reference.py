@@ -1,4 +1,4 @@
-"""What transformers makes of the real model in float32."""
+"""What transformers makes of a model in float32: the real one, or another with its tokenizer."""
 
 from functools import cache
 
@@ -24,24 +24,28 @@ def tokenizer():
 
 
 @cache
-def model():
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+def _load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder or MODEL, dtype=torch.float32).eval()
+
+
+def model(folder=None):
+    return _load(folder)
 
 
 @cache
 @torch.inference_mode()
-def greedy(text, count):
+def greedy(text, count, folder=None):
     """Return a text's tokens, and the `count` tokens that follow them."""
     prompt = tokenizer().encode(text)
-    output = model().generate(
+    output = model(folder).generate(
         torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None
     )
     return prompt, output[0, len(prompt) :].tolist()
 
 
 @torch.inference_mode()
-def logprobs(tokens):
-    return model()(torch.tensor([tokens])).logits[0].log_softmax(dim=1)
+def logprobs(tokens, folder=None):
+    return model(folder)(torch.tensor([tokens])).logits[0].log_softmax(dim=1)
 
 
 @torch.inference_mode()

@@ -8,6 +8,7 @@ from itertools import count
 from zlib import crc32
 
 from cache.bookkeeping import Bookkeeping
+from cache.groups import KVGroup, KVLayout
 from cache.hashing import BlockHasher
 from cache.options import CacheOptions
 from cache.tiers.copying import restore_chunks, save_chunk
@@ -15,6 +16,7 @@ from cache.tiers.interface import ChunkSpec
 from cache.tiers.store import ChunkStore, TierLimits
 from deployments.engines.lifecycle import RequestLifecycle
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
+from deployments.engines.scheduling.state_cache import count_pages
 from deployments.engines.scheduling.step import Result
 from deployments.engines.scheduling.transfers import Save
 from deployments.engines.state import ReplicaState
@@ -53,7 +55,11 @@ def make_request(hasher, prompt, max_tokens=1, **fields):
 
 
 class ToyReplica:
-    """A token's KV is the token itself, in four bytes."""
+    """A token's KV is the token itself, in four bytes.
+
+    With a `window`, or if it `is_recurrent`, the model also has such layers. A page of theirs holds
+    digests of the text up to each token, or one for the last, and every step checks those it reads.
+    """
 
     def __init__(
         self,
@@ -66,6 +72,9 @@ class ToyReplica:
         ram_similarity=0.5,
         ram_chunks=0,
         disk=(),
+        window=0,
+        is_recurrent=False,
+        state_pages=None,
         **limits,
     ):
         self.hasher = BlockHasher(block_size, algorithm)
@@ -79,8 +88,17 @@ class ToyReplica:
             bookkeeping,
             TierMetrics(self.metrics, bookkeeping, chunk_size // block_size),
         )
-        self.state = ReplicaState(self.hasher, options, num_blocks, bookkeeping, self.store)
-        limits = Limits(**{"max_running": 64, "max_batch_tokens": 256} | limits)
+        groups = [KVGroup("full", block_size, 0, 4 * block_size)]
+        groups += [KVGroup("window", block_size, window, 4 * block_size)] if window else []
+        groups += [KVGroup("recurrent", block_size, 0, 4)] if is_recurrent else []
+        layout = KVLayout(block_size, tuple(groups)) if groups[1:] else None
+        self.state = ReplicaState(self.hasher, options, num_blocks, bookkeeping, self.store, layout)
+        pages = state_pages or count_pages(self.state.layout, num_blocks, 64)
+        self.pages = {
+            number: [[0] * (groups[number].page_bytes // 4) for _ in range(count)]
+            for number, count in enumerate(pages, 1)
+        }
+        limits = Limits(**{"max_running": 64, "max_batch_tokens": 256} | limits, state_pages=pages)
         self.scheduler = Scheduler(self.state, limits, self._move)
         self.lifecycle = RequestLifecycle("toy", self.state, self.scheduler.transfers.spill)
         self.pool = self.scheduler.pool
@@ -157,6 +175,10 @@ class ToyReplica:
     def _save(self, save):
         def copy_out(frame):
             data = array("I", [token for block in save.blocks for token in self.memory[block]])
+            if (part := save.chunk.part) is not None:
+                size = self.state.planner.chunk_size
+                whole = [value for group, page in save.pages for value in self.pages[group][page]]
+                data = array("I", (whole[part * size :] + [0] * size)[:size])
             frame[: 4 * len(data)] = data.tobytes()
             return 4 * len(data)
 
@@ -166,6 +188,19 @@ class ToyReplica:
     def _restore(self, restoring):
         def copy_in(frame, chunk, wanted):
             tokens, size = frame.cast("I").tolist(), self.hasher.block_size
+            if chunk.part is not None:
+                cells = [
+                    (page is not None and self.pages[group][page], index)
+                    for group, page in restoring.pages
+                    for index in range(len(self.pages[group][0]))
+                ]
+                skipped = chunk.part * self.state.planner.chunk_size
+                for (page, index), value in zip(
+                    cells[skipped:], tokens[: self.state.planner.chunk_size], strict=False
+                ):
+                    if page:
+                        page[index] = value
+                return
             for depth in wanted:
                 self.memory[restoring.blocks[depth]] = tokens[(depth - chunk.start) * size :][:size]
 
@@ -180,6 +215,27 @@ class ToyReplica:
         for row, value in zip(targets, values, strict=True):
             self.memory[row // size][row % size] = value
 
+    def _compute_state(self, span, context, window, pages):
+        size = self.hasher.block_size
+
+        def digest(end):
+            return crc32(repr(context[:end]).encode())
+
+        if not window:
+            assert (
+                (span.state is None)
+                if not span.start
+                else pages[span.state] == [digest(span.start)]
+            )
+            for end, page in span.new_states:
+                pages[page] = [digest(end)]
+            return
+        for position in range(max(0, span.start + 1 - window), len(context)):
+            page = pages[span.window_blocks[position // size]]
+            if position >= span.start:
+                page[position % size] = digest(position + 1)
+            assert page[position % size] == digest(position + 1)
+
     def _compute(self, span):
         size = self.hasher.block_size
         for position, token in enumerate([*span.tokens, *span.drafts], span.start):
@@ -187,6 +243,8 @@ class ToyReplica:
         self.num_computed += len(span.tokens)
         held = [token for block in span.blocks for token in self.memory[block]]
         context, result = held[: span.start + len(span.tokens)], Result()
+        for number, pages in self.pages.items():
+            self._compute_state(span, context, self.state.layout.groups[number].window, pages)
         children = {
             edge: n for n, edge in enumerate(zip(span.parents, span.drafts, strict=True), 1)
         }

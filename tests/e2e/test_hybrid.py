@@ -1,4 +1,4 @@
-"""A tiny random model with recurrent layers, behind `serve run` on two vLLM replicas."""
+"""A tiny random model with recurrent layers, behind `serve run` on two replicas."""
 
 import pytest
 
@@ -7,9 +7,10 @@ from tests.e2e.prompts import home, text
 from tests.e2e.streams import crowd_out
 from tests.tiny_hybrids import build_hybrid
 
-pytestmark = [pytest.mark.vllm, pytest.mark.thorough]
+pytestmark = pytest.mark.thorough
 
 
+@pytest.mark.vllm
 def test_a_conversation_resumes_at_home_and_its_state_follows_it_to_a_peer(model_dir, tmp_path):
     model = build_hybrid(tmp_path, "qwen3.5", model_dir)
     with serve_run(model=model, engine="vllm", dtype="float32", kv_cache_tokens=16384) as server:
@@ -30,3 +31,24 @@ def test_a_conversation_resumes_at_home_and_its_state_follows_it_to_a_peer(model
         assert predicted(branch) == cached_tokens(server.complete(branch)) == 0
         assert server.metric("missed_tokens_total", cause="stale") == 0
         wait_until(lambda: server.metric("kv_blocks", state="in_use") == 0)
+
+
+def test_the_torch_engine_resumes_at_home_and_at_a_peer(model_dir, tmp_path):
+    model = build_hybrid(tmp_path, "qwen3.5", model_dir)
+    with serve_run(model=model, engine="torch", dtype="float32", kv_cache_tokens=16384) as server:
+        prompt = list(range(1000, 3000))
+        cold = server.complete(prompt, 8)
+
+        def predicted(tokens):
+            return server.http.post("/route", json={"prompt": tokens}).json()["predicted_tokens"]
+
+        wait_until(lambda: predicted(prompt) == 1984)
+        branch = prompt[:1000] + [7] * 100  # It goes on from the end of the last chunk before it.
+        assert predicted(branch) == cached_tokens(server.complete(branch)) == 768
+
+        moved = crowd_out(server, prompt, home(cold), 8, stream_tokens=2000)
+        assert (text(moved), cached_tokens(moved)) == (text(cold), 1792)
+        wait_until(lambda: server.metric("prompt_tokens_total", source="peer") >= 1792)
+        assert server.metric("missed_tokens_total", cause="stale") == 0
+        wait_until(lambda: server.metric("kv_state_bytes", state="in_use") == 0)
+        assert server.metric("kv_state_bytes", kind="recurrent", state="cached") > 0

@@ -54,6 +54,7 @@ class StateCache:
     """
 
     def __init__(self, state: ReplicaState, num_pages: abc.Sequence[int]) -> None:
+        """A pool needs room to restore one point while it holds another, as in `count_pages`."""
         self._layout = state.layout
         self.groups = {
             number: (_Windows if state.layout.groups[number].kind == "window" else _Recurrent)(

@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from deployments import models
 from deployments.config import cache_home
@@ -73,7 +74,7 @@ def _convert(files: list[Path], stamps: list[str], folder: Path) -> None:
     read_architecture_name(shards[0])  # A file of another kind may have no vocabulary.
     vocabulary = Vocabulary(shards[0])
     names = {name for shard in shards for name in shard.tensors}
-    config = model_config(shards[0], names, len(vocabulary.tokens)) | {
+    config: dict[str, Any] = model_config(shards[0], names, len(vocabulary.tokens)) | {
         "bos_token_id": vocabulary.bos,
         "eos_token_id": vocabulary.eos,
         "pad_token_id": None,  # A family's default may lie outside this vocabulary.

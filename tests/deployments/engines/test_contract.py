@@ -1,7 +1,8 @@
-"""What every engine must do, on the real model in float32."""
+"""What every engine must do, in float32: on the real model, and on tiny ones that have state."""
 
 import asyncio
 import json
+import shutil
 import threading
 import time
 from contextlib import aclosing
@@ -19,22 +20,26 @@ from router.index import ReplicaIndex
 from router.misses import Prediction, attribute
 from tests.engines import HASHER, answer, generate
 from tests.reference import TEXTS, greedy, logprobs, penalised, tokenizer
+from tests.tiny_families import build_family
 from tests.toy import make_request
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 NUM_BLOCKS = 16
 ENGINES = [
-    pytest.param(("torch", "cpu"), id="torch"),
-    pytest.param(("torch", "cuda"), id="torch-cuda", marks=pytest.mark.gpu),
-    pytest.param(("vllm", "cpu"), id="vllm", marks=pytest.mark.vllm),
+    pytest.param(("torch", "cpu", None), id="torch"),
+    pytest.param(("torch", "cpu", "gemma3"), id="torch-windowed"),
+    pytest.param(("torch", "cpu", "qwen3.5"), id="torch-recurrent"),
+    pytest.param(("torch", "cuda", None), id="torch-cuda", marks=pytest.mark.gpu),
+    pytest.param(("vllm", "cpu", None), id="vllm", marks=pytest.mark.vllm),
 ]
 
 
 class Replica(ReplicaCore):
-    def __init__(self, name, device, model_dir):
+    def __init__(self, name, device, model_dir, tiny):
+        self.tiny = tiny  # the folder of a model that stands in for the real one
         sizes = {"kv_cache_tokens": 16 * NUM_BLOCKS, "chunk_size": 16, "threads": 1}
         settings = Settings(engine=name, device=device, dtype="float32", **sizes)
-        super().__init__("replica", settings, load_model(settings, model_dir))
+        super().__init__("replica", settings, load_model(settings, tiny or model_dir))
         self._index = ReplicaIndex("replica")
 
     def index(self):
@@ -55,28 +60,38 @@ async def eventually(condition):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES)
-async def started(request, model_dir):
-    replica = Replica(*request.param, model_dir)
+async def started(request, model_dir, tmp_path_factory):
+    name, device, family = request.param
+    sizes = {"vocab_size": 49152} | ({"sliding_window": 17} if family == "gemma3" else {})
+    tiny = family and build_family(tmp_path_factory.mktemp("tiny"), family, **sizes)
+    for file in model_dir.glob("tokenizer*") if tiny else ():
+        shutil.copy(file, tiny)
+    replica = Replica(name, device, model_dir, tiny)
     yield replica
     replica.close()
 
 
 @pytest_asyncio.fixture(loop_scope="module")
-async def replica(started):
+async def replica(started, monkeypatch):
+    if started.tiny:  # It computes so fast that it would rightly restore nothing.
+        monkeypatch.setattr("cache.rates._MIN_MEASURED_TOKENS", 10**9)
     await started.clear()
     yield started
     await started.idle()  # No test may leave a block in use.
 
 
 async def test_greedy_output_equals_transformers_cold_and_cached(replica):
-    engine, (prompt, expected) = replica.engine, greedy(TEXTS[0], 32)
+    engine, (prompt, expected) = replica.engine, greedy(TEXTS[0], 32, replica.tiny)
     assert await answer(engine, prompt, 32) == (expected, 0)
     assert await answer(engine, prompt, 8) == (expected[:8], 32)
     assert await answer(engine, prompt + expected[:20], 12) == (expected[20:], 48)
 
 
 async def test_greedy_output_equals_transformers_when_requests_outgrow_the_cache(replica):
-    cases, before = [greedy(text, 32) for text in TEXTS] * 2, replica.engine.stats.preemptions
+    cases, before = (
+        [greedy(text, 32, replica.tiny) for text in TEXTS] * 2,
+        replica.engine.stats.preemptions,
+    )
     streams = [answer(replica.engine, case[0], 32, salt=str(n)) for n, case in enumerate(cases)]
     answers = await asyncio.gather(*streams)
     assert [tokens for tokens, _ in answers] == [expected for _, expected in cases]
@@ -85,13 +100,13 @@ async def test_greedy_output_equals_transformers_when_requests_outgrow_the_cache
 
 @pytest.mark.parametrize("length", [16, 32, 33])
 async def test_the_last_token_is_always_computed(replica, length):
-    prompt = greedy(TEXTS[0], 32)[0][:length]
+    prompt = greedy(TEXTS[0], 32, replica.tiny)[0][:length]
     cold, _ = await answer(replica.engine, prompt, 4)
     assert await answer(replica.engine, prompt, 4) == (cold, (length - 1) // 16 * 16)
 
 
 async def test_an_answer_ends_at_a_stop_token_or_at_its_limit(replica):
-    prompt, expected = greedy(TEXTS[2], 32)
+    prompt, expected = greedy(TEXTS[2], 32, replica.tiny)
     for stops, count, reason in [
         ({expected[2]}, expected.index(expected[2]) + 1, "stop"),
         ((), 5, "length"),
@@ -116,7 +131,7 @@ async def test_closing_the_stream_aborts_and_releases_the_blocks(replica):
         assert replica.engine.load().used_blocks == 3
     await replica.idle()
     assert replica.engine.load().num_running == 0
-    assert len(replica.index().device) < 10
+    assert len(replica.index().device) < 10 * len(replica.state.layout.groups)
 
 
 async def test_events_tell_exactly_what_is_cached_and_count_evictions(replica):
@@ -126,7 +141,7 @@ async def test_events_tell_exactly_what_is_cached_and_count_evictions(replica):
         await answer(replica.engine, prompt, 1)
         await replica.idle()
     evictions = replica.metric("kv_evictions_total", tier="device") - before
-    assert evictions == 25 - len(replica.index().device) > 0
+    assert evictions == 25 * len(replica.state.layout.groups) - len(replica.index().device) > 0
     replica.store.clear()
     for prompt in reversed(prompts):
         expected = 16 * replica.index().match(HASHER.hash(prompt), len(prompt)).confirmed
@@ -141,30 +156,37 @@ async def test_events_tell_exactly_what_is_cached_and_count_evictions(replica):
 
 
 async def test_prefill_and_decode_save_whole_chunks_that_restore_exactly(replica):
-    prompt, expected = greedy(TEXTS[0], 32)
+    prompt, expected = greedy(TEXTS[0], 32, replica.tiny)
     before = replica.metric("kv_saves_total", tier="ram")
     await answer(replica.engine, prompt, 32)
     await replica.idle()
     num_chunks = (len(prompt) + 31) // 16
-    assert replica.metric("kv_saves_total", tier="ram") - before == num_chunks
+    planner, hashes = replica.state.planner, HASHER.hash(prompt + expected)
+    parts = [key for point in range(1, num_chunks + 1) for key in planner.part_keys(hashes, point)]
+    num_parts = sum(key in replica.store.ram for key in parts)
+    assert replica.metric("kv_saves_total", tier="ram") - before == num_chunks + num_parts
     assert replica.metric("kv_single_token_saves_total", tier="ram") == 0
     await replica.engine.clear()
-    tokens, prefill = await generate(replica.engine, prompt + expected[:20], 12)
-    assert (tokens, prefill.found) == (expected[20:], {"device": 0, "ram": 48})
+    tokens, prefill = await generate(replica.engine, prompt + expected[:31], 1)
+    assert (tokens, prefill.found) == (expected[31:], {"device": 0, "ram": 16 * num_chunks})
 
 
 @pytest.mark.parametrize("num_sent", [0, 1, 2])
 async def test_what_a_peer_does_not_send_is_recomputed(replica, monkeypatch, num_sent):
-    prompt, expected = greedy(TEXTS[0], 32)
+    prompt, expected = greedy(TEXTS[0], 32, replica.tiny)
     await answer(replica.engine, prompt, 1)
     await replica.idle()
-    chunks = replica.state.planner.saves(HASHER.hash(prompt), 0, 16 * num_sent)
+    planner, hashes = replica.state.planner, HASHER.hash(prompt)
+    chunks = planner.saves(hashes, 0, 16 * num_sent) + planner.checkpoint(hashes, 2)
+    num_used = (
+        0 if planner.layout.stateful and num_sent < 2 else num_sent
+    )  # State serves one point.
     at_peer = {chunk.key: replica.store.read(chunk) for chunk in chunks}
     await replica.clear()
     monkeypatch.setattr(replica.store, "pull", lambda _, chunk, __: at_peer.get(chunk.key))
     before = replica.metric("kv_load_failures_total", tier="peer")
     tokens, prefill = await generate(replica.engine, prompt, 6, peer=Peer("other", 2))
-    assert (tokens, prefill.found.get("peer", 0)) == (expected[:6], 16 * num_sent)
+    assert (tokens, prefill.found.get("peer", 0)) == (expected[:6], 16 * num_used)
     assert replica.metric("kv_load_failures_total", tier="peer") - before == (num_sent < 2)
 
 
@@ -203,6 +225,8 @@ async def test_min_tokens_holds_back_a_favoured_stop_token_and_then_lets_go(repl
     "penalties", [{"repetition_penalty": 1.5}, {"presence_penalty": 1.0, "frequency_penalty": 0.8}]
 )
 async def test_penalised_greedy_output_equals_the_reference(replica, penalties):
+    if replica.tiny:
+        pytest.skip("a random model does not repeat itself, so penalties would change nothing")
     prompt = tokenizer().encode("la la la, la la la, la la")
     expected = penalised(prompt, 10, **penalties)
     assert expected != penalised(prompt, 10)
@@ -210,9 +234,9 @@ async def test_penalised_greedy_output_equals_the_reference(replica, penalties):
 
 
 async def test_log_probabilities_equal_transformers_on_a_cache_hit_too(replica):
-    prompt, output = greedy(TEXTS[0], 32)
+    prompt, output = greedy(TEXTS[0], 32, replica.tiny)
     tokens = prompt + output[:4]
-    expected = logprobs(tokens)
+    expected = logprobs(tokens, replica.tiny)
     for _ in range(2):
         request = make_request(HASHER, prompt, 4, logprobs=3, prompt_logprobs=True)
         deltas = [delta async for delta in replica.engine.generate(request)]
@@ -247,7 +271,7 @@ async def test_a_salt_separates_every_tier(replica):
 
 
 async def test_a_seed_repeats_a_draw_and_the_filters_narrow_it(replica):
-    prompt, expected = greedy(TEXTS[2], 32)
+    prompt, expected = greedy(TEXTS[2], 32, replica.tiny)
 
     async def draw(**fields):
         return (await answer(replica.engine, prompt, 6, sampling=Sampling(1.5, **fields)))[0]
@@ -296,7 +320,10 @@ async def test_each_cause_that_only_the_replica_can_know_is_counted_exactly(repl
     ids=["greedy", "seeded", "penalised", "min_tokens", "grammar"],
 )
 async def test_an_answer_goes_on_from_the_tokens_already_sent(replica, sampling):
-    prompt, fields = greedy(TEXTS[2], 32)[0], {"sampling": sampling, "stop_tokens": {2}}
+    prompt, fields = (
+        greedy(TEXTS[2], 32, replica.tiny)[0],
+        {"sampling": sampling, "stop_tokens": {2}},
+    )
     whole, _ = await answer(replica.engine, prompt, 10, **fields)
     rest, _ = await answer(replica.engine, prompt, 10, output=whole[:4], **fields)
     assert rest == whole[4:] != []

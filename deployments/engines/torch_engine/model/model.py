@@ -100,4 +100,4 @@ class _LayerInputs:
         shape = len(tokens), -1, self._size
         projected = self._projection(embedded.to(self._dtype)).float() * embedded.shape[1] ** -0.5
         own = self._table.index_select(0, tokens).float() * self._size**0.5
-        return (self._norm(projected.view(shape)) + own.view(shape)) * 0.5**0.5
+        return self._norm(projected.view(shape)).add_(own.view(shape)).mul_(0.5**0.5)

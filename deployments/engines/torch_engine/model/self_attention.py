@@ -30,7 +30,7 @@ class AttentionMixer:
     def remember(self, hidden: Tensor, rows: Rows) -> Tensor:
         """Write the tokens' KV, and return [tokens, heads, head size]: queries, KV, then gates."""
         spec, (kind, number) = self._spec, self._slot
-        heads = self._project(self._norm(hidden)).float().unflatten(1, (-1, spec.head_size))
+        heads = self._project(self._norm(hidden)).float().view(len(hidden), -1, spec.head_size)
         queries, end = heads[:, : spec.num_heads], spec.num_heads + self._num_kv_heads
         if self._head_norm:
             heads[:, : self._num_normed] = self._head_norm(heads[:, : self._num_normed])

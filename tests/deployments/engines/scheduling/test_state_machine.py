@@ -22,9 +22,16 @@ class ReplicaMachine(RuleBasedStateMachine):
         speculation=st.booleans(),
         chunk_size=st.sampled_from([4, 8]),
         ram_chunks=st.sampled_from([0, 2, 20]),
+        window=st.sampled_from([0, 0, 2, 7]),
+        is_recurrent=st.sampled_from([False, False, True]),
+        spare_pages=st.sampled_from([0, 1, 4, 30]),
     )
-    def start(self, block_size, **options):
-        self.replica = ToyReplica(24 // block_size, block_size, **options)
+    def start(self, block_size, spare_pages, **options):
+        least = [2 * -(-(options["window"] - 1) // block_size) + 2] if options["window"] else []
+        least += [3] if options["is_recurrent"] else []
+        pages = tuple(count + spare_pages for count in least)
+        self.replica = ToyReplica(24 // block_size, block_size, state_pages=pages, **options)
+        self.pools = [group.pool for group in self.replica.scheduler.states.groups.values()]
         self.replica.copies_at_once = False
         self.index = ReplicaIndex("replica")
         self.expected, self.aborted, self.conversations = {}, set(), [[]]
@@ -80,6 +87,11 @@ class ReplicaMachine(RuleBasedStateMachine):
         assert self.replica.pool.evict(count) == expected
 
     @rule()
+    def repair_events(self):
+        load = self.replica.scheduler.load()
+        self.index.apply(self.replica.state.update(self.index.seq, load, 0, repairs=True), 0)
+
+    @rule()
     def lose_events(self):
         self.index.seq = None
 
@@ -102,7 +114,8 @@ class ReplicaMachine(RuleBasedStateMachine):
     def events_replay_to_the_pool_and_the_slots(self):
         state = self.replica.state
         self.index.apply(state.update(self.index.seq, self.replica.scheduler.load(), 0), 0)
-        assert self.index.device == set(self.replica.pool.by_hash)
+        held = set(self.replica.pool.by_hash).union(*(pool.by_hash for pool in self.pools))
+        assert self.index.device == held
         assert len(self.index.ram) == len(self.replica.store.ram)
         assert all(key in self.replica.store.ram for key in self.index.ram)
         assert self.index.slots == state.slots.slots
@@ -110,9 +123,9 @@ class ReplicaMachine(RuleBasedStateMachine):
     @invariant()
     def exactly_the_chains_of_slots_are_leased(self):
         state = self.replica.state
-        assert set(state.leases._other_ends) == {
-            b for slot in state.slots.slots for b in slot.chain
-        }
+        leased, chains = set(state.leases._other_ends), [s.chain for s in state.slots.slots]
+        assert leased >= set().union(*chains)
+        assert leased == set().union(*chains) or state.layout.stateful  # State is leased too.
 
     @invariant()
     def no_tail_outlives_its_head(self):
@@ -130,7 +143,7 @@ class ReplicaMachine(RuleBasedStateMachine):
         self.replica.drain()
         self.replica.copy()
         assert len(self.replica.store.frames.references) == len(self.replica.store.ram)
-        assert self.replica.pool.num_in_use == 0
+        assert not any(pool.num_in_use for pool in [self.replica.pool, *self.pools])
         assert not any(slot.num_requests for slot in self.replica.state.slots.slots)
         for request_id, answer in self.expected.items():
             output = self.replica.outputs[request_id]
@@ -138,4 +151,4 @@ class ReplicaMachine(RuleBasedStateMachine):
 
 
 TestReplicaMachine = ReplicaMachine.TestCase
-TestReplicaMachine.settings = settings(max_examples=150, stateful_step_count=40)
+TestReplicaMachine.settings = settings(max_examples=250, stateful_step_count=40)

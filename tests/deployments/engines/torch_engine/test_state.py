@@ -22,6 +22,12 @@ def settings(**changes):
     return Settings(**base | changes)
 
 
+@pytest.fixture(autouse=True)
+def copies_pay(monkeypatch):
+    """So tiny a model computes so fast that it would rightly restore nothing."""
+    monkeypatch.setattr("cache.rates._MIN_MEASURED_TOKENS", 10**9)
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return cache(lambda name: build_family(tmp_path_factory.mktemp(name), name))

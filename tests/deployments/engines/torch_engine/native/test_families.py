@@ -14,7 +14,7 @@ from tests.deployments.engines.torch_engine.spans import ragged_logits, random_p
 from tests.deployments.models.test_families import with_mxfp4
 from tests.tiny_families import CONFIGS, build_family
 
-SHORT = {"lengths": (70, 1, 33), "chunks": (1, 1, 2, 7, 40)}  # for the slow builds
+SHORT = {"lengths": (70, 1, 33), "chunks": (1, 1, 1, 2, 2, 7, 21)}  # for the slow builds
 # Rounding can tip a token's choice of experts, which moves its logits far.
 SHARES = {name: 0.9 if "moe" in name or name == "gpt-oss" else 1 for name in CONFIGS}
 
@@ -29,7 +29,9 @@ def test_ragged_batches_give_the_logits_of_transformers(tmp_path, native_runner,
 @built_for([GENERIC, *HOSTED])
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-small", "gemma4-moe", "gpt-oss"])
 def test_the_other_builds_do_too(tmp_path, native_runner, name):
-    runner = native_runner(build_family(tmp_path, name))
+    # A recurrent state would carry one tipped choice through all of so short a prompt.
+    changes = {"num_experts_per_tok": 5} if name == "qwen3.5-moe" else {}
+    runner = native_runner(build_family(tmp_path, name, **changes))
     assert_matches_transformers(tmp_path, runner, 0.08, SHARES[name], **SHORT)
 
 
