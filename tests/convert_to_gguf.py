@@ -39,7 +39,7 @@ def main(converter, format, *folders):
         }  # Gemma's converter counts them.
         (tokenizer := folder / "tokenizer.json").write_text(json.dumps(words))
         sys.argv = ["", str(folder), "--outtype", format, "--outfile", str(folder / "model.gguf")]
-        sys.argv += ["--no-mtp"] if config["model_type"].startswith("qwen3_5") else []
+        sys.argv += ["--no-mtp"] if config["model_type"] == "qwen3_5_moe_text" else []
         runpy.run_path(f"{converter}/convert_hf_to_gguf.py", run_name="__main__")
         tokenizer.unlink()
 

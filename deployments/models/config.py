@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+_SIZES = "vocab_size", "max_position_embeddings"
+
 
 class UnsupportedModelError(ValueError):
     """The model's files are broken, or need what is not implemented. The message says which."""
@@ -25,8 +27,20 @@ def read_text_config(model_dir: Path) -> dict[str, Any]:
     """Return config.json, flattened if the model also sees images and nests its text part."""
     config = read_config(model_dir / "config.json", optional=True)
     if isinstance(text := config.get("text_config"), dict):
-        return text | {key: value for key, value in config.items() if value is not None}
+        config = text | {key: value for key, value in config.items() if value is not None}
+        if not config.keys() >= set(_SIZES):  # Gemma 3 leaves out what has its default value.
+            return _default_sizes(model_dir) | config
     return config
+
+
+def _default_sizes(model_dir: Path) -> dict[str, Any]:
+    from transformers import AutoConfig  # Here, since it takes seconds to import.
+
+    try:
+        text = AutoConfig.from_pretrained(model_dir, trust_remote_code=False).get_text_config()
+    except Exception:  # Whoever needs a size says that it is missing.
+        return {}
+    return {key: getattr(text, key) for key in _SIZES if hasattr(text, key)}
 
 
 def unsupported(what: str) -> UnsupportedModelError:

@@ -292,9 +292,8 @@ class Scheduler:
         samples = budget >= sequence.num_pending
         targets = sequence.tokens[start + 1 : start + 1 + budget] if sequence.is_scoring else ()
         span = Span(sequence.request, tokens, start, sequence.blocks, samples, targets)
-        if (
-            self.states.groups and len(tokens) > 1
-        ):  # Others may be waiting for a part of its prompt.
+        if self.states.groups and len(tokens) > 1:
+            # Others may be waiting for a part of its prompt, and will need the state there.
             for other in self.waiting[: self._limits.max_running]:
                 shared = count_shared(sequence.hashes, other.hashes)
                 sequence.points.add(min(shared, self._num_reusable(other)))

@@ -15,10 +15,11 @@ from deployments.engines.scheduling.sequence import Sequence
 from deployments.engines.scheduling.step import Span
 from deployments.engines.state import ReplicaState
 
-_MIN_CONVERSATIONS = 4
-# State that was only passed on the way counts as unused for this long already. Half of that is for
-# the end of every second chunk, a quarter for every fourth, and so on, so that it thins out evenly.
-_SPARE_SECONDS = 600
+# A pool has room for one conversation in any case, and for so many if they fit in so many bytes.
+_FEW_CONVERSATIONS, _FEW_BYTES = 4, 256 * 2**20
+# State that was only passed on the way is *spare*, and counts as unused for up to this long.
+_SPARE_SECONDS = 1200
+_SPARE_SHARE = 16  # A step evicts at most one in so many pages to keep spare recurrent state.
 
 
 class Page(NamedTuple):
@@ -32,7 +33,7 @@ def count_pages(layout: KVLayout, num_blocks: int, max_conversations: int) -> tu
     for group in (layout.groups[number] for number in layout.stateful):
         each = 2 * _quota(group)  # to run a conversation, and to keep it
         count = min(full_bytes // group.page_bytes, each * max_conversations)
-        count = max(count, each * _MIN_CONVERSATIONS)
+        count = max(count, each, min(each * _FEW_CONVERSATIONS, _FEW_BYTES // group.page_bytes))
         counts.append(min(count, num_blocks) if group.kind == "window" else count)
     return tuple(counts)
 
@@ -220,9 +221,11 @@ class _Group:
         in_answer = tail > len(sequence.request.hashes)  # The tiers may yet get the state there.
         if (in_answer and tail in served) or any(point in served for point in sequence.points):
             return 0
-        width = self._planner.width
-        level: int = (index // width ^ (served.stop - 1) // width).bit_length()
-        return 2 * _SPARE_SECONDS / (1 << level)
+        # The age halves if it serves the end of a chunk, again if that chunk's number is even, and
+        # so on, so that spare state thins out evenly. The highest bit that changes tells which.
+        first, last = index // self._planner.width, (served.stop - 1) // self._planner.width
+        level: int = (first ^ last).bit_length()
+        return _SPARE_SECONDS / (1 << level)
 
 
 class _Windows(_Group):
@@ -251,10 +254,10 @@ class _Recurrent(_Group):
         size, end = self._block_size, span.start + len(span.tokens)
         last = (end - 1) // size
         passed = [i for i in range(span.start // size, last) if self._is_kept(sequence, i)]
-        passed.sort(
-            key=lambda index: index + 1 not in sequence.points
-        )  # if there is no room for all
-        del passed[self.pool.num_free + self.pool.num_cached - 1 :]
+        passed.sort(key=lambda index: self._count_age(sequence, index))  # the most useful first
+        pool, num_likely = self.pool, sum(index + 1 in sequence.points for index in passed)
+        num_wanted = num_likely + pool.num_free + max(1, pool.num_blocks // _SPARE_SHARE)
+        del passed[min(num_wanted, pool.num_free + pool.num_cached - 1) :]
         fresh = self.allocate(sequence, [*sorted(passed), last])
         span.state = self._tables[sequence][(span.start - 1) // size] if span.start else None
         span.new_states = [(min(end, (index + 1) * size), page) for index, page in fresh.items()]

@@ -54,7 +54,8 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     tokens = settings.kv_cache_tokens or _fit_tokens(settings, layout, _kv_bytes(settings, runner))
     num_blocks = tokens // settings.block_size
     if tokens < (settings.max_context or settings.block_size):
-        raise StartupError(f"free memory holds KV for only {tokens} tokens: lower max_context")
+        remedy = "lower max_context" if tokens else "run fewer replicas, or set kv_cache_tokens"
+        raise StartupError(f"free memory holds KV for only {tokens} tokens: {remedy}")
     batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[runner.device.type]
     limits = Limits(
         settings.max_running,

@@ -19,13 +19,15 @@ from deployments.models.config import UnsupportedModelError
 from deployments.models.families.gemma3 import read_gguf_windows
 from deployments.models.family import Config, Family, GgufSettings
 from deployments.models.parts import Parts, read_heads, read_window
-from deployments.models.rope import read_rope
+from deployments.models.rope import Rope, read_rope
 
 
 def describe(config: Config) -> Architecture:
     layers, unused, parts = [], [], Parts(config)
+    ropes = {kind: _rope(config, kind) for kind in set(config.layer_types)}
     for index, mode in enumerate(config.kv_sharing_modes):
-        layers.append(_layer(Parts(config, index), is_shared=mode == "reuse"))
+        rope = ropes[config.layer_types[index]]
+        layers.append(_layer(Parts(config, index), rope, is_shared=mode == "reuse"))
         if mode == "reuse":  # Some checkpoints have these all the same.
             unused += [f"model.layers.{index}.self_attn.{letter}_" for letter in "kv"]
             unused += [f"blk.{index}.attn_{letter}" for letter in "kv"]
@@ -48,7 +50,13 @@ def describe(config: Config) -> Architecture:
     )
 
 
-def _layer(parts: Parts, is_shared: bool) -> Layer:
+def _rope(config: Config, kind: str) -> Rope:
+    own = config.per_layer_config[config.layer_types.index(kind)]
+    divisors = getattr(config, "rope_divisors", None) if kind == "full_attention" else None
+    return read_rope(own, own.head_dim, kind, divisors)
+
+
+def _layer(parts: Parts, rope: Rope, is_shared: bool) -> Layer:
     config, experts, layer_input = parts.config, None, None
     size = config.intermediate_size * (2 if is_shared and config.use_double_wide_mlp else 1)
     mlp = parts.mlp(parts.norm("pre_feedforward_layernorm", "ffn_norm"), size)
@@ -63,15 +71,13 @@ def _layer(parts: Parts, is_shared: bool) -> Layer:
         )
     post_norm = parts.norm("post_feedforward_layernorm", "post_ffw_norm")
     scale = parts.vector("layer_scalar", "layer_output_scale.weight", 1)
-    return Layer(_attention(parts, is_shared), mlp, experts, post_norm, layer_input, scale)
+    return Layer(_attention(parts, rope, is_shared), mlp, experts, post_norm, layer_input, scale)
 
 
-def _attention(parts: Parts, is_shared: bool) -> SelfAttention:
+def _attention(parts: Parts, rope: Rope, is_shared: bool) -> SelfAttention:
     config, bias = parts.config, parts.config.attention_bias
     kind, own = config.layer_types[parts.layer], config.per_layer_config[parts.layer]
     heads, window = read_heads(own), read_window(config, kind)
-    divisors = None if window else getattr(config, "rope_divisors", None)
-    rope = read_rope(own, heads.head_size, kind, divisors)
     attention = replace(
         parts.attention(heads, rope, window, qkv_bias=bias, output_bias=bias, qk_norm=True),
         scale=1.0,

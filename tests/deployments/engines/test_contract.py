@@ -178,9 +178,8 @@ async def test_what_a_peer_does_not_send_is_recomputed(replica, monkeypatch, num
     await replica.idle()
     planner, hashes = replica.state.planner, HASHER.hash(prompt)
     chunks = planner.saves(hashes, 0, 16 * num_sent) + planner.checkpoint(hashes, 2)
-    num_used = (
-        0 if planner.layout.stateful and num_sent < 2 else num_sent
-    )  # State serves one point.
+    # State serves only the point at which it was taken.
+    num_used = 0 if planner.layout.stateful and num_sent < 2 else num_sent
     at_peer = {chunk.key: replica.store.read(chunk) for chunk in chunks}
     await replica.clear()
     monkeypatch.setattr(replica.store, "pull", lambda _, chunk, __: at_peer.get(chunk.key))

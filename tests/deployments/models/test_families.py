@@ -14,8 +14,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from deployments.engines.torch_engine.attention import plain
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.runner import ModelRunner
-from deployments.models.config import UnsupportedModelError
+from deployments.engines.torch_engine.sampling.grammar import Grammars
+from deployments.models.config import UnsupportedModelError, read_text_config
 from deployments.models.registry import BY_GGUF_NAME, FAMILIES, read_architecture
+from deployments.protocol import Request, Sampling
 from tests.deployments.engines.torch_engine.model.test_llama import assert_matches_transformers
 from tests.resources import DEVICES, ROOT, unavailable
 from tests.tiny_families import CONFIGS, WRAPPERS, build_family
@@ -71,16 +73,21 @@ def converted(tmp_path_factory):
     if not CONVERTER.is_dir():
         unavailable("llama.cpp's converter has not been fetched: run make install")
     folders = {name: build_family(tmp_path_factory.mktemp(name), name) for name in CONFIGS}
+    folders["mxfp4"] = with_mxfp4(tmp_path_factory.mktemp("mxfp4"))
+    path = folders["qwen3.5"] / "model.safetensors"  # Real ones have a layer for drafts.
+    tensors = {key: value.clone() for key, value in load_file(path).items()}
+    save_file(tensors | {"mtp.layers.0.input_layernorm.weight": torch.ones(64)}, path)
     command = [sys.executable, "-m", "tests.convert_to_gguf", CONVERTER, "f32", *folders.values()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return folders
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*CONFIGS, "mxfp4"])
 def test_a_file_from_llama_cpps_converter_gives_the_logits_of_transformers(converted, name):
     folder = converted[name]
-    assert_matches_transformers(folder, exact(open_gguf(folder / "model.gguf")))
+    original = folder.parent if name == "mxfp4" else folder
+    assert_matches_transformers(original, exact(open_gguf(folder / "model.gguf")))
 
 
 def rewrite(folder, target, quant_method, change):
@@ -132,13 +139,25 @@ def test_fp8_weights_are_multiplied_by_their_scales(tmp_path, by_block):
         )
         weight = (tensor / each).to(torch.float8_e4m3fn)
         extra = {
-            f"{name}_scale_inv": scales,
+            f"{name}_scale_inv" if by_block else f"{name}_scale": scales,
             name.replace("weight", "activation_scale"): torch.ones(()),
         }
         return weight.float() * each, {name: weight} | extra
 
     folder = build_family(tmp_path, "ministral3", intermediate_size=160)
     assert_matches_transformers(folder, exact(rewrite(folder, folder / "packed", "fp8", change)))
+
+
+def test_a_config_that_leaves_out_its_defaults_still_gives_its_sizes(tmp_path):
+    config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    text = read_text_config(tmp_path)
+    assert (text["vocab_size"], text["max_position_embeddings"]) == (262_208, 131_072)
+
+
+def test_a_grammar_works_with_a_tokenizer_that_has_more_tokens_than_the_model(model_dir):
+    request = Request("", [], [], 1, Sampling(grammar='start: "a"'))
+    assert Grammars(model_dir, 49_151)(request).apply(torch.zeros(49_151)).isfinite().sum() == 1
 
 
 def test_quantising_spares_the_router(tmp_path):

@@ -22,10 +22,8 @@ class Loader:
 
     def table(self, spec: Matrix) -> Tensor:
         """Return an embedding. It is copied, so that no request waits for a page of the file."""
-        [table] = self.weights.dense(spec)
-        # A dequantised one comes as float32, which would take twice the memory that it needs.
-        dtype = self.kernel.activations if self.weights.is_quantised else table.dtype
-        return table.to(self.kernel.device, dtype, copy=True)
+        [table] = self.weights.dense(spec, self.kernel.activations)
+        return table.to(self.kernel.device, copy=True)
 
     def linear(self, *specs: Matrix) -> Linear:
         """Join the matrices into one product."""
@@ -36,7 +34,7 @@ class Loader:
         """Do so for each expert. Either all the matrices have a bias, or none has."""
         biases = [self.weights.vector(s.bias).view(s.count, -1) for s in specs if s.bias]
         joined = torch.cat(biases, dim=1) if biases else [None] * specs[0].count
-        experts = zip(*map(self.weights.dense, specs), strict=True)
+        experts = zip(*(self.weights.dense(s, self.kernel.activations) for s in specs), strict=True)
         return [
             self.kernel.linear(torch.cat(matrices), bias)
             for matrices, bias in zip(experts, joined, strict=True)

@@ -23,12 +23,14 @@ class Quantised:
         blocks = self.blocks[rows]
         return Quantised(self.format, (len(blocks), self.shape[1]), blocks)
 
-    def dequantise(self) -> Tensor:
+    def dequantise(self, dtype: torch.dtype = torch.float32) -> Tensor:
         import gguf
 
-        return torch.from_numpy(
-            gguf.dequantize(self.blocks, gguf.GGMLQuantizationType[self.format])
-        )
+        kind, whole = gguf.GGMLQuantizationType[self.format], torch.empty(self.shape, dtype=dtype)
+        for start in range(0, len(whole), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            whole[rows] = torch.from_numpy(gguf.dequantize(self.blocks[rows], kind))
+        return whole
 
 
 def quantise(weight: Tensor, format: str) -> Quantised:

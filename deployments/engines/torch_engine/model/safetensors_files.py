@@ -20,7 +20,12 @@ _NOT_TEXT = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
 )
 # RoPE's frequencies follow from the config, and scales are read with the weights that they scale.
-_NOT_WEIGHTS = ("rotary_emb.inv_freq", "_scale_inv", "activation_scale", "_proj_scales")
+_NOT_WEIGHTS = (
+    "rotary_emb.inv_freq",
+    "_proj_scales",
+    "_scale_inv",
+    *(f".{name}_scale" for name in ("weight", "activation", "input", "kv", "k", "v")),
+)
 
 
 class _Entry(NamedTuple):
@@ -50,7 +55,10 @@ class Safetensors:
         if tensor.dtype == torch.uint8 and name.endswith("_proj_blocks"):
             return _from_mxfp4(tensor, self._load(name.removesuffix("blocks") + "scales"))
         if tensor.dtype == torch.float8_e4m3fn:
-            return _from_fp8(tensor, self._load(f"{name}_scale_inv"))
+            suffix = (
+                "_scale" if f"{name}_scale" in self._entries else "_scale_inv"
+            )  # Both multiply.
+            return _from_fp8(tensor, self._load(name + suffix))
         if tensor.dtype not in _FLOATS:
             raise UnsupportedModelError(f"the weight {name} has the unsupported {tensor.dtype}")
         return tensor
@@ -75,8 +83,8 @@ def _list(file: Path) -> list[_Entry]:
 
 
 def _from_fp8(weight: Tensor, scales: Tensor) -> Tensor:
-    """There is one scale for a matrix, or one for each square block of it."""
-    if scales.numel() > 1:
+    """There is one scale for a matrix, for each of its rows, or for each square block of it."""
+    if scales.numel() > 1 and scales.shape != (len(weight), 1):
         if scales.shape[-2:] != tuple(-(-size // _FP8_BLOCK) for size in weight.shape[-2:]):
             raise UnsupportedModelError(f"FP8 scales of shape {tuple(scales.shape)} do not fit")
         for axis in -2, -1:

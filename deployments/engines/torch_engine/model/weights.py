@@ -79,8 +79,8 @@ class Weights:
         stored = next(self._experts(spec, self._find(spec)))
         return stored.dtype if isinstance(stored, Tensor) else None
 
-    def dense(self, spec: Matrix) -> Iterator[Tensor]:
-        """Like `stored`, for code that cannot read blocks."""
+    def dense(self, spec: Matrix, dtype: torch.dtype = torch.float32) -> Iterator[Tensor]:
+        """Like `stored`, for code that cannot read blocks. Those are unpacked to `dtype`."""
         for matrix in self.stored(spec):
             if isinstance(matrix, Quantised) and not self._has_dequantised:
                 self._has_dequantised = True
@@ -89,7 +89,7 @@ class Weights:
                     "time. Only the compiled CPU kernels keep them quantised, and not with "
                     "dtype=float32"
                 )
-            yield matrix.dequantise() if isinstance(matrix, Quantised) else matrix
+            yield matrix.dequantise(dtype) if isinstance(matrix, Quantised) else matrix
 
     def _experts(self, spec: Matrix, place: Place) -> Iterator[Tensor | Quantised]:
         names = _names(spec, place)

@@ -56,7 +56,8 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         tokenizer = load_tokenizer(self._model_dir)
-        return from_tokenizer(tokenizer, self._vocab_size)  # type: ignore[arg-type]
+        size = max(self._vocab_size, len(tokenizer))  # Gemma 3 has a token that its model lacks.
+        return from_tokenizer(tokenizer, size)  # type: ignore[arg-type]
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar_from("lark", grammar), log_level=0)

@@ -53,6 +53,16 @@ def test_a_leased_conversation_outlives_the_state_that_long_prompts_leave(replic
     assert replica.run([*prompt, *expected_output(prompt, 40), 9]) == 80
 
 
+def test_one_long_step_leaves_most_of_a_pool_alone():
+    replica = ToyReplica(
+        256, chunk_size=32, max_batch_tokens=4096, is_recurrent=True, state_pages=(16,)
+    )
+    prompts = [[*letters(letter), 1] for letter in "abcdefgh"]
+    for prompt in [*prompts, letters("x" * 100)]:
+        replica.run(prompt)
+    assert sum(bool(points_with_state(replica, prompt)) for prompt in prompts) >= 4
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_tiers_get_the_state_at_the_last_chunk_of_a_long_answer(kind):
     replica = ToyReplica(64, chunk_size=32, ram_chunks=40, state_pages=(5,), **KINDS[kind])
@@ -73,6 +83,7 @@ def test_a_model_with_state_does_not_speculate():
     [
         (KVGroup("recurrent", 16, 0, 100), 10_000, 100),  # as many bytes as the full layers
         (KVGroup("recurrent", 16, 0, 100), 100, 24),  # four conversations
+        (KVGroup("recurrent", 16, 0, 2**27), 100, 6),  # one, since more would not be cheap
         (KVGroup("recurrent", 16, 0, 1), 10_000, 300),  # all 50
         (KVGroup("window", 16, 512, 5), 100, 100),  # No more tokens than the full layers have.
     ],

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from deployments.engines.scheduling.step import Span, Step
 from deployments.engines.torch_engine import runner as runner_module
 from deployments.engines.torch_engine.attention.plain import PlainAttention
-from deployments.engines.torch_engine.model import llama
+from deployments.engines.torch_engine.model import model as torch_model
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.sampling.processors import built_in
 from deployments.protocol import Request, Sampling
@@ -107,7 +107,7 @@ def load(monkeypatch, tiny):
             return PagedAttention(arch, dtype, 100) if is_paged else PlainAttention(arch)
 
         monkeypatch.setattr(runner_module, "resolve_device", torch.device)
-        monkeypatch.setattr(llama, "choose_attention", choose)
+        monkeypatch.setattr(torch_model, "choose_attention", choose)
         runner = ModelRunner(tiny, "meta", "bfloat16")
         runner.allocate(256, 16)
         return runner

@@ -87,6 +87,17 @@ async def test_answers_equal_transformers_batched_and_preempted(engines, folders
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
+async def test_the_kernels_go_on_from_restored_state_as_from_their_own(engines, folders, name):
+    replica, [prompt] = engines.replica(settings(dtype="auto"), folders(name)), random_prompts(140)
+    await answer(replica.engine, prompt, 1)
+    on_device = await answer(replica.engine, prompt, 24)
+    settle(replica)
+    await replica.engine.clear()
+    await answer(replica.engine, prompt[::-1], 1)  # This overwrites the pages.
+    assert await answer(replica.engine, prompt, 24) == on_device == (on_device[0], 128)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3"])
 async def test_a_step_that_fails_after_its_forward_pass_corrupts_nothing(
     engines, folders, monkeypatch, name
 ):

@@ -149,6 +149,26 @@ def test_stop_tokens_and_control_tokens(serve):
     assert min(encode(model, "</s>[PAD6]" + model.escape("<|im_end|>"))) > 6
 
 
+@pytest.mark.parametrize(
+    ("names", "stops"),
+    [
+        (["<eos>", "<turn|>", "<|tool_response>"], {2, 3, 4, 5}),
+        (["<|end|>", "<|return|>", "<|call|>"], {2, 4, 5}),
+    ],
+    ids=["Gemma 4", "gpt-oss"],
+)
+def test_a_tool_call_ends_an_answer_and_a_message_within_it_does_not(serve, names, stops):
+    assert serve([*SPECIAL, *names, *BYTES]).stop_tokens == stops
+
+
+def test_gemma_4_merges_by_its_list_and_not_by_its_scores(serve):
+    tokens = [*SPECIAL, "a", "b", "c", "\u2581", "ab", "bc", *(f"<0x{n:02X}>" for n in range(256))]
+    scores = [0.0] * 7 + [-1.0, -2.0] + [0.0] * 256
+    types = [3] * 3 + [1] * 6 + [6] * 256
+    model = serve(tokens, types, model="gemma4", merges=["b c", "a b"], scores=scores)
+    assert encode(model, "abc a!") == [3, 8, 6, 3, 9 + ord("!")]
+
+
 def test_named_templates_and_sampling_defaults(serve):
     metadata = {
         "tokenizer.chat_template": "plain",

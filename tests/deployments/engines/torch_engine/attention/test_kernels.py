@@ -57,17 +57,21 @@ def compiled(monkeypatch, tmp_path, capability):
         (90, heads(32, 8, 128), torch.bfloat16, "wgmma"),
         (90, heads(16, 8, 256), torch.float16, "wgmma"),
         (80, heads(9, 3, 80), torch.float32, "fma.rn.f32"),
+        (80, heads(8, 2, 512), torch.bfloat16, "mma.sync"),
     ],
-    ids=["sm_80", "sm_90", "sm_90, long heads", "sm_80, float32"],
+    ids=["sm_80", "sm_90", "sm_90, long heads", "sm_80, float32", "sm_80, widest heads, sinks"],
 )
 def test_one_binary_of_each_kernel_serves_all_steps_and_fits(compiled, arch, dtype, product):
     attention = PagedAttention(arch, dtype, num_multiprocessors=108)
+    sinks = torch.empty(arch.num_heads, device="meta") if arch.head_size == 512 else None
     for block_size, window, shapes in STEPS:
         kv = make_kv(arch, dtype, "meta", 300, block_size)
         batch = make_batch(kv, shapes)
         queries = make_queries(arch, len(batch.tokens), dtype, "meta")
-        attention.plan(batch, batch.spans, kv, window).run(0, queries)
-        attention.plan(batch, batch.outputs(), kv, window).run(0, queries[batch.kept.tolist()])
+        attention.plan(batch, batch.spans, kv, window).run(0, queries, sinks)
+        attention.plan(batch, batch.outputs(), kv, window).run(
+            0, queries[batch.kept.tolist()], sinks
+        )
     [attend], [merge] = compiled["attend"], compiled["merge"]
     for binary in (attend, merge):
         assert binary.asm["cubin"]

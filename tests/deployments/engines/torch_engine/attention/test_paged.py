@@ -12,7 +12,7 @@ import torch
 
 from deployments.engines.torch_engine.attention.plain import PlainAttention
 from deployments.engines.torch_engine.attention.trial import matches_torch
-from deployments.engines.torch_engine.model import llama
+from deployments.engines.torch_engine.model import model as torch_model
 from deployments.engines.torch_engine.runner import ModelRunner
 from tests.deployments.engines.torch_engine.attention.steps import (
     heads,
@@ -21,6 +21,7 @@ from tests.deployments.engines.torch_engine.attention.steps import (
     make_queries,
 )
 from tests.deployments.engines.torch_engine.spans import ragged_logits, random_prompts
+from tests.tiny_families import build_family
 from tests.tiny_models import build_tiny_model, load_reference
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
@@ -55,7 +56,7 @@ def on_device(request):
         yield lambda function, *args: process.submit(function, "cpu", *args).result()
 
 
-def paged(arch, dtype, device=None):
+def paged(arch, dtype, *_):
     from deployments.engines.torch_engine.attention.paged import PagedAttention
 
     return PagedAttention(arch, dtype, num_multiprocessors=100)
@@ -113,7 +114,7 @@ def test_rows_beyond_two_billion_elements_are_found(on_device):
 
 
 def model_logits(device, folder, prompts):
-    with patch.object(llama, "choose_attention", paged):
+    with patch.object(torch_model, "choose_attention", paged):
         runner = ModelRunner(folder, device, "float32")
     rows = ragged_logits(runner, prompts, chunks=(1, 1, 30, 100))
     return [(index, position, logits.numpy()) for index, position, logits in rows]
@@ -129,6 +130,17 @@ def test_a_whole_model_gives_the_logits_of_transformers(on_device, tmp_path):
     assert len(rows) > 4
     for index, position, logits in rows:
         np.testing.assert_allclose(logits, expected[index][position], atol=2e-4)
+
+
+def test_a_model_with_sinks_gives_them_too(on_device, tmp_path):
+    build_family(tmp_path, "gpt-oss", num_hidden_layers=2)
+    [prompt], reference = random_prompts(290), load_reference(tmp_path)  # long enough to be split
+    with torch.no_grad():
+        expected = reference(torch.tensor([prompt])).logits[0].numpy()
+    rows = on_device(model_logits, tmp_path, [prompt])
+    assert rows[-1][1] > 256
+    for _, position, logits in rows:
+        np.testing.assert_allclose(logits, expected[position], atol=2e-4)
 
 
 def run_trial(device, dtype):

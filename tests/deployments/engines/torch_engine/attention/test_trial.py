@@ -44,7 +44,7 @@ class DoesNotCompile(Sound):
 def choose(monkeypatch):
     """Choose as on a GPU, with a stand-in for the kernel whose trial runs on the CPU."""
     matches = trial.matches_torch
-    monkeypatch.setattr(trial, "matches_torch", lambda *args: matches(*args[:-1], CPU))
+    monkeypatch.setattr(trial, "matches_torch", lambda *args: matches(*args[:3], CPU, *args[4:]))
 
     def choose(kernel, major=9):
         gpu = SimpleNamespace(major=major, multi_processor_count=100)

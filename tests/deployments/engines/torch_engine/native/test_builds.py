@@ -35,8 +35,8 @@ def is_native(runner):
 
 
 def miscompiled(path):
-    library = Library(path)
-    library.c = Mock(wraps=library.c, MAX_HEAD_SIZE=256, JOB_LANES=192, forward=lambda *_: None)
+    library, limits = Library(path), {"MAX_HEAD_SIZE": 512, "MAX_CONV_WIDTH": 8, "JOB_LANES": 192}
+    library.c = Mock(wraps=library.c, **limits, forward=lambda *_: None)
     return library
 
 
