@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    tokens: dict[str, Any] = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     config = AutoConfig.for_model(**SHAPES[args.shape], **tokens, tie_word_embeddings=True)
     torch.manual_seed(0)
     auto: Any = AutoModelForCausalLM

@@ -47,7 +47,8 @@ def test_the_torch_engine_resumes_at_home_and_at_a_peer(model_dir, tmp_path):
         assert predicted(branch) == cached_tokens(server.complete(branch)) == 768
 
         moved = crowd_out(server, prompt, home(cold), 8, stream_tokens=2000)
-        assert (text(moved), cached_tokens(moved)) == (text(cold), 1792)
+        assert text(moved) == text(cold)
+        assert cached_tokens(moved) in (1792, 1984)  # One of the crowd may have moved before it.
         wait_until(lambda: server.metric("prompt_tokens_total", source="peer") >= 1792)
         assert server.metric("missed_tokens_total", cause="stale") == 0
         wait_until(lambda: server.metric("kv_state_bytes", state="in_use") == 0)

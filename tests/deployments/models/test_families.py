@@ -91,7 +91,7 @@ def test_a_file_from_llama_cpps_converter_gives_the_logits_of_transformers(conve
 
 
 def rewrite(folder, target, quant_method, change):
-    """Save a copy of a model in which `change` has replaced tensors, and change the original too."""
+    """Save a copy in which `change` has replaced tensors, and change the original to match."""
     original, packed = load_file(folder / "model.safetensors"), {}
     for name, tensor in original.items():
         original[name], stored = change(name, tensor) or (tensor, {name: tensor})
