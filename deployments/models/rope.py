@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
 from deployments.models.config import unsupported
 
 # Types whose frequencies change with the sequence's length are left out: they spoil cached keys.
@@ -29,6 +26,10 @@ def read_rope(
     divisors: Sequence[float] | None = None,
 ) -> Rope:
     """GGUF files store some kinds of scaling as `divisors` of the frequencies."""
+    # Here, so that an ingress imports them only if it is the first to open a GGUF file.
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := parameters.get("rope_type")) not in _TYPES:
         raise unsupported(f"the RoPE type {kind!r}")
