@@ -66,10 +66,14 @@ class Transfers:
             return
         if pages := self._states.find(sequence.hashes, point):
             parts = self._state.planner.checkpoint(sequence.hashes, point)
-            for part in filter(self._state.tiers.wants, parts):
+            wanted = list(filter(self._state.tiers.wants, parts))
+            for part in wanted:
+                # As with chunks, the last keeps the chain in use, so no save outlasts its blocks.
+                held = sequence.blocks[:point] if part is wanted[-1] else []
+                self._pool.acquire(held)
                 self._states.pin(pages)
                 self.num_saving += 1
-                self.pending.append(Save(part, [], now, [], pages))
+                self.pending.append(Save(part, [], now, held, pages))
 
     def spill(self, chain: abc.Sequence[BlockHash], until: float) -> None:
         """Save what the device still has of a chain that is losing its slot."""

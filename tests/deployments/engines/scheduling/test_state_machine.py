@@ -108,6 +108,7 @@ class ReplicaMachine(RuleBasedStateMachine):
             )
         assert pool.references == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_in_use == len(held)
+        assert held or not self.replica.scheduler.transfers.num_saving
         assert pool.num_cached == len(set(pool.by_hash.values()) - set(held))
 
     @invariant()
