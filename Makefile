@@ -64,8 +64,9 @@ test-thorough: install install-vllm
 	$(VLLM_BIN)/pip install --no-deps vllm==0.34.0
 	touch $@
 
-.venv-vllm/packages: .venv-vllm/vllm pyproject.toml tests/vllm_cpu/pyproject.toml $(KERNELS)
-	$(VLLM_BIN)/pip install --no-warn-conflicts --no-build-isolation -c $(VLLM_PINS) -e . -e tests/vllm_cpu
+# vLLM has no use for the compiled kernels.
+.venv-vllm/packages: .venv-vllm/vllm pyproject.toml tests/vllm_cpu/pyproject.toml
+	WARMSLOT_KERNELS= $(VLLM_BIN)/pip install --no-warn-conflicts --no-build-isolation -c $(VLLM_PINS) -e . -e tests/vllm_cpu
 	touch $@
 
 .venv-vllm/test-model: | .venv-vllm/packages

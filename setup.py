@@ -1,8 +1,10 @@
 """Builds the CPU kernels, once for each instruction set. The rest is in pyproject.toml.
 
 A build that fails, for want of a compiler, is left out, and the engine does without.
+WARMSLOT_KERNELS may name the only builds to make, with commas between them.
 """
 
+import os
 import platform
 from pathlib import Path
 
@@ -27,6 +29,9 @@ ARM = {"neon": "-DLANES=4 -march=armv8.2-a+dotprod"}
 
 if __name__ == "__main__":  # The tests read the flags.
     builds = ARM if platform.machine() in ("aarch64", "arm64") else X86
+    wanted = os.environ.get("WARMSLOT_KERNELS", ",".join(builds)).replace(",", " ").split()
+    if unknown := set(wanted) - builds.keys():
+        raise SystemExit(f"WARMSLOT_KERNELS names {min(unknown)}: choose from {', '.join(builds)}")
     setup(
         ext_modules=[
             Extension(
@@ -39,5 +44,6 @@ if __name__ == "__main__":  # The tests read the flags.
                 optional=True,
             )
             for name, flags in builds.items()
+            if name in wanted
         ]
     )

@@ -1,11 +1,13 @@
 """Builds a wheel, and installs it in an environment of its own."""
 
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 
+from tests.deployments.engines.torch_engine.native.conftest import RUNNABLE
 from tests.resources import ROOT
 
 
@@ -17,9 +19,9 @@ def install_wheel(folder):
     )
     pip = [sys.executable, "-m", "pip"]
     offline = ["--no-deps", "--no-index"]
-    subprocess.run(
-        [*pip, "wheel", *offline, "--no-build-isolation", source], cwd=folder, check=True
-    )
+    only_fastest = os.environ | {"WARMSLOT_KERNELS": ",".join(RUNNABLE[:1])}
+    command = [*pip, "wheel", *offline, "--no-build-isolation", source]
+    subprocess.run(command, cwd=folder, env=only_fastest, check=True)
     shutil.rmtree(source)
     venv.create(env)
     python = env / "bin" / "python"

@@ -229,6 +229,7 @@ def test_one_lru_cache_agrees_with_an_independent_model():
     assert hit_rate == pytest.approx(0.089, abs=0.015)
 
 
+@pytest.mark.thorough
 def test_a_client_that_marks_everything_costs_the_others_under_a_tenth_of_their_hits():
     trace = marked_by(read_trace(public_data("mooncake/conversation.jsonl")), 0.25)
 
