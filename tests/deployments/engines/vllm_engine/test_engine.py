@@ -21,6 +21,7 @@ pytestmark = pytest.mark.vllm
 LONG = {"max_position_embeddings": 4096}
 
 
+@pytest.mark.thorough
 async def test_windows_alone_turn_the_tiers_off_and_a_dead_engine_is_noticed(
     engines, tmp_path, caplog
 ):
@@ -68,6 +69,7 @@ async def test_a_lease_outlives_a_flood_of_one_off_prompts(
     assert replica.engine._llm.vllm_config.kv_transfer_config is None
 
 
+@pytest.mark.thorough
 async def test_layers_of_two_sizes_in_one_group_are_stored_and_leak_no_block(engines, tmp_path):
     """vLLM shows its scheduler one of this group's layers, and its workers all of them."""
     arguments = {"disable_hybrid_kv_cache_manager": True, "async_scheduling": False}
