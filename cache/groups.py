@@ -25,6 +25,11 @@ class KVGroup:
     window: int = 0  # the tokens that a query sees, its own among them
     page_bytes: int = 0  # in all its layers; only the ratios between groups matter
 
+    @property
+    def reach(self) -> int:
+        """The pages of state that it takes to go on from a point."""
+        return -(-(self.window - 1) // self.page_size) if self.kind == "window" else 1
+
 
 @dataclass(frozen=True)
 class KVLayout:
@@ -74,9 +79,8 @@ class KVLayout:
 
     def state_pages(self, number: int, point: int) -> range:
         """Return the pages that a group with state needs to go on from a point."""
-        group, end = self.groups[number], point // self.width(number)
-        count = -(-(group.window - 1) // group.page_size) if group.kind == "window" else 1
-        return range(max(0, end - count), end)
+        end = point // self.width(number)
+        return range(max(0, end - self.groups[number].reach), end)
 
     def state_keys(self, hashes: Sequence[BlockHash], point: int) -> list[BlockHash]:
         return [

@@ -28,8 +28,8 @@ class Rows:
         return [self.start + n * self.stride + row for n in range(self.count) for row in run]
 
 
-# What to do to the stored values. With mxfp4 they are 4-bit blocks, beside a tensor of scales.
-Conversion = Literal["none", "plus one", "minus exp", "transpose", "mxfp4"]
+# What to do to the stored values.
+Conversion = Literal["none", "plus one", "minus exp", "transpose"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from deployments.models.architecture import Architecture
 from deployments.models.config import UnsupportedModelError, read_config, unsupported
 from deployments.models.families import (
@@ -42,6 +40,8 @@ _REFUSED_KEYS = {
 
 def read_architecture(model_dir: Path) -> Architecture:
     """Read the config, and no weights. Raise `UnsupportedModelError` for what we cannot run."""
+    from transformers import AutoConfig  # Here, since it imports torch.
+
     _check(read_config(model_dir / "config.json"))
     try:
         # transformers fills in each family's defaults and translates older spellings.

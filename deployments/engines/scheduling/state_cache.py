@@ -38,14 +38,9 @@ def count_pages(layout: KVLayout, num_blocks: int, max_conversations: int) -> tu
     return tuple(counts)
 
 
-def _reach(group: KVGroup) -> int:
-    """Count the pages that it takes to go on from a point."""
-    return -(-(group.window - 1) // group.page_size) if group.kind == "window" else 1
-
-
 def _quota(group: KVGroup) -> int:
-    """Count those, the one that a sequence is in, and the next."""
-    return _reach(group) + 2
+    """Count the pages to go on from a point, the one that a sequence is in, and the next."""
+    return group.reach + 2
 
 
 class StateCache:
@@ -133,7 +128,7 @@ class _Group:
         self.pool = BlockPool(num_pages, state.log, state.leases)
         self._number, self._layout, self._planner = number, state.layout, state.planner
         self._block_size, self._spec = state.layout.block_size, state.layout.groups[number]
-        self._reach, self._num_promised = _reach(self._spec), 0
+        self._reach, self._num_promised = self._spec.reach, 0
         # Each running sequence's pages by their index, and those that a step or a copy is filling.
         self._tables: dict[Sequence, dict[int, int]] = {}
         self._fresh: dict[Sequence, dict[int, int]] = {}

@@ -1,7 +1,7 @@
 """Copies into and out of the pool, and the blocks that they keep in use until they end."""
 
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cache.chunks import Chunk, Restore
 from cache.hashing import BlockHash
@@ -17,7 +17,7 @@ class Save:
     blocks: list[int]
     until: float
     held: list[int]  # the blocks that it keeps in use
-    pages: list[Page] = field(default_factory=list)  # of the checkpoint that the chunk is a part of
+    pages: abc.Sequence[Page]  # of the checkpoint that the chunk is a part of
 
 
 @dataclass(eq=False, slots=True)
@@ -66,14 +66,7 @@ class Transfers:
             return
         if pages := self._states.find(sequence.hashes, point):
             parts = self._state.planner.checkpoint(sequence.hashes, point)
-            wanted = list(filter(self._state.tiers.wants, parts))
-            for part in wanted:
-                # As with chunks, the last keeps the chain in use, so no save outlasts its blocks.
-                held = sequence.blocks[:point] if part is wanted[-1] else []
-                self._pool.acquire(held)
-                self._states.pin(pages)
-                self.num_saving += 1
-                self.pending.append(Save(part, [], now, held, pages))
+            self._queue_saves(parts, sequence.blocks, now, pages)
 
     def spill(self, chain: abc.Sequence[BlockHash], until: float) -> None:
         """Save what the device still has of a chain that is losing its slot."""
@@ -99,13 +92,17 @@ class Transfers:
         self._pool.release(restoring.blocks[restoring.plan.start : restoring.plan.stop])
         self._states.unpin(restoring.pages)
 
-    def _queue_saves(self, chunks: list[Chunk], table: list[int], until: float) -> None:
+    def _queue_saves(
+        self, chunks: list[Chunk], table: list[int], until: float, pages: abc.Sequence[Page] = ()
+    ) -> None:
+        """With `pages`, the chunks are the parts of that checkpoint."""
         wanted = list(filter(self._state.tiers.wants, chunks))
         for chunk in wanted:
-            blocks = table[chunk.start : chunk.stop]
+            blocks = [] if pages else table[chunk.start : chunk.stop]
             # Saves end in order, and the last holds all that comes before it. Or, if its request
             # ended first, the chain's head could be evicted and leave this tail useless.
             held = table[: chunk.stop] if chunk is wanted[-1] else blocks
             self._pool.acquire(held)
+            self._states.pin(pages)
             self.num_saving += 1
-            self.pending.append(Save(chunk, blocks, until, held))
+            self.pending.append(Save(chunk, blocks, until, held, pages))

@@ -114,11 +114,11 @@ class CacheTensors:
         at = -part * frame_bytes
         for group, page in pages:
             runs = self._bytes_of(self._kinds[group], page or 0)  # [layers, bytes]
-            is_wanted = page is not None and -runs.numel() < at < frame_bytes
-            for layer, start in enumerate(range(at, at + runs.numel(), runs.shape[1])):
-                first, end = max(0, start), min(frame_bytes, start + runs.shape[1])
-                if is_wanted and first < end:
-                    yield runs[layer, first - start : end - start], first, end
+            if page is not None and -runs.numel() < at < frame_bytes:
+                for layer, start in enumerate(range(at, at + runs.numel(), runs.shape[1])):
+                    first, end = max(0, start), min(frame_bytes, start + runs.shape[1])
+                    if first < end:
+                        yield runs[layer, first - start : end - start], first, end
             at += runs.numel()
 
     def _bytes_of(self, kind: Kind, page: int) -> Tensor:

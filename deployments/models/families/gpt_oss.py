@@ -39,7 +39,7 @@ def _experts(parts: Parts) -> Experts:
                 Rows(1, size, 2, role == "up"),
             )
         plain = Place(name, (count, inputs, stored), rows, "transpose")
-        packed = Place(f"{name}_blocks", (count, stored, inputs // 32, 16), rows, "mxfp4")
+        packed = Place(f"{name}_blocks", (count, stored, inputs // 32, 16), rows)  # MXFP4
         places = parts.places(plain, Place(f"ffn_{role}_exps.weight", (count, outputs, inputs)))
         own_bias = Place(f"{name}_bias", (count, stored), rows)
         biases = parts.places(own_bias, Place(f"ffn_{role}_exps.bias", (count, outputs)))

@@ -5,13 +5,14 @@ import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
 from deployments.models.config import UnsupportedModelError
+from deployments.models.family import Value
 
 # Several times what the largest models need. They bound the work that a damaged count can cause.
 _MAX_HEADER_BYTES = 2**27
@@ -27,8 +28,6 @@ _OTHER_FILES = {
 }
 REQUIRED: Any = object()
 _KINDS = {int: "a whole number", float: "a finite number", str: "text", bool: "true or false"}
-
-Value = TypeVar("Value", int, float, str, bool)
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,9 +55,8 @@ class Safetensors:
         if tensor.dtype == torch.uint8 and name.endswith("_proj_blocks"):
             return _from_mxfp4(tensor, self._load(name.removesuffix("blocks") + "scales"))
         if tensor.dtype == torch.float8_e4m3fn:
-            suffix = (
-                "_scale" if f"{name}_scale" in self._entries else "_scale_inv"
-            )  # Both multiply.
+            # Despite their names, both kinds of scale multiply.
+            suffix = "_scale" if f"{name}_scale" in self._entries else "_scale_inv"
             return _from_fp8(tensor, self._load(name + suffix))
         if tensor.dtype not in _FLOATS:
             raise UnsupportedModelError(f"the weight {name} has the unsupported {tensor.dtype}")
