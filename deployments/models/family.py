@@ -39,8 +39,8 @@ class GgufSettings(Protocol):
         """Say which layers have a window: by default, all but the last of each period."""
         ...
 
-    def rope(self) -> dict[str, Any]:
-        """Return `rope_parameters`."""
+    def rope(self, truncates: bool = True) -> dict[str, Any]:
+        """Return `rope_parameters`. Older files do not say whether YaRN `truncates` its range."""
         ...
 
 

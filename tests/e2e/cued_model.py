@@ -32,13 +32,11 @@ class Cued(Script):
 
 
 @contextmanager
-def serve_cued(folder, model_dir, **settings):
+def serve_cued(folder, model_dir, build=build_tiny_model, **settings):
     """Yield a server whose `teach` takes, by cue, an answer or else a call's name and arguments."""
     tokenizer = save_family(folder, model_dir, "Qwen3.5")
     stops = [tokenizer.eos_token_id]
-    build_tiny_model(
-        folder, vocab_size=len(tokenizer), eos_token_id=stops, max_position_embeddings=65_536
-    )
+    build(folder, vocab_size=len(tokenizer), eos_token_id=stops, max_position_embeddings=65_536)
 
     def tokens(reply):
         said = (reply, []) if isinstance(reply, str) else ("", [reply])

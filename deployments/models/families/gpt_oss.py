@@ -61,6 +61,7 @@ def _experts(parts: Parts) -> Experts:
 def read_gguf(file: GgufSettings) -> dict[str, Any]:
     return {
         "layer_types": name_layer_types(file.pattern(2)),
+        "rope_parameters": file.rope(truncates=False),
         "sliding_window": file.size("attention.sliding_window"),
         "num_local_experts": file.size("expert_count"),
         "num_experts_per_tok": file.size("expert_used_count"),

@@ -123,7 +123,7 @@ class _Settings:
         period = self.size(key, period)
         return [(index + 1) % period > 0 for index in range(self.num_layers)]
 
-    def rope(self) -> dict[str, Any]:
+    def rope(self, truncates: bool = True) -> dict[str, Any]:
         rope: dict[str, Any] = {"rope_theta": self.positive("rope.freq_base", 10_000.0)}
         kind = self.get("rope.scaling.type", str, "linear")
         if kind not in ("none", "linear", "yarn"):
@@ -135,7 +135,7 @@ class _Settings:
         if kind == "yarn":
             original = max(0, self.get("rope.scaling.original_context_length", int, 0))
             rope["original_max_position_embeddings"] = original or self.size("context_length")
-            rope["truncate"] = self.get("rope.scaling.yarn_truncate", bool, True)
+            rope["truncate"] = self.get("rope.scaling.yarn_truncate", bool, truncates)
             for key, name in _YARN_KEYS.items():
                 if self._has(f"rope.scaling.{key}"):
                     rope[name] = self.positive(f"rope.scaling.{key}")

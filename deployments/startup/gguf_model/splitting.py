@@ -15,15 +15,9 @@ def _either(*patterns: str) -> str:
     return "|".join(patterns)
 
 
-def _like_gpt4(number: str) -> str:
-    word = _LEAD + r"\p{L}+"
-    return _either(f"(?i:{_CONTRACTION})", word, number, _SIGNS + r"[\r\n]*", _LINES, _SPACES)
-
-
-def _with_marks() -> str:
-    """Qwen3.5's rule is Qwen2's, but combining marks stay in their words."""
-    word, signs = _LEAD + r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-    return _either(f"(?i:{_CONTRACTION})", word, _DIGIT, signs, _LINES, _SPACES)
+def _like_gpt4(number: str, letters: str = r"\p{L}") -> str:
+    word, signs = rf"{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return _either(f"(?i:{_CONTRACTION})", word, number, signs, _LINES, _SPACES)
 
 
 def _by_case(ending: str, number: str) -> str:
@@ -48,7 +42,7 @@ _NAMES = {
     Splitting((_like_gpt4(_THREE_DIGITS),), True, True): "llama-bpe llama3 llama-v3 falcon3",
     Splitting((_like_gpt4(_THREE_DIGITS),)): "smaug-bpe dbrx",
     Splitting((_like_gpt4(_DIGIT),)): "qwen2 deepseek-r1-qwen megrez stablelm2",
-    Splitting((_with_marks(),)): "qwen35",
+    Splitting((_like_gpt4(_DIGIT, r"\p{L}\p{M}"),)): "qwen35",  # Marks stay in their words.
     Splitting((_by_case("", _DIGIT),), True, True): "tekken pixtral",
     Splitting((_by_case(f"(?i:{_CONTRACTION})?", _THREE_DIGITS),)): "gpt-4o",
     Splitting(

@@ -90,6 +90,14 @@ def test_a_file_from_llama_cpps_converter_gives_the_logits_of_transformers(conve
     assert_matches_transformers(original, exact(open_gguf(folder / "model.gguf")))
 
 
+def test_an_older_file_of_gpt_oss_gets_the_models_own_yarn(converted, tmp_path):
+    key, folder = b"rope.scaling.yarn_truncate", converted["gpt-oss"]
+    data = (folder / "model.gguf").read_bytes()
+    assert key in data
+    (tmp_path / "older.gguf").write_bytes(data.replace(key, key.upper()))
+    assert_matches_transformers(folder, exact(open_gguf(tmp_path / "older.gguf")))
+
+
 def rewrite(folder, target, quant_method, change):
     """Save a copy in which `change` has replaced tensors, and change the original to match."""
     original, packed = load_file(folder / "model.safetensors"), {}
