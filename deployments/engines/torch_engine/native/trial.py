@@ -103,7 +103,7 @@ def _multiplies(library: Library, format: str, rows: int) -> bool:
         blocks = blocks[..., 1:]
         blocks[..., 0] = rng.integers(126, 130, blocks.shape[:2])
     weight = Quantised(format, (outputs, inputs), blocks.reshape(outputs, -1))
-    x = torch.from_numpy(rng.integers(-63, 64, (rows, inputs)).astype(np.float32))
+    x = torch.from_numpy(rng.integers(-20, 21, (rows, inputs)).astype(np.float32))
     x[:, ::32], x[:, 1::32] = 127, 0
 
     file = io.BytesIO()

@@ -26,7 +26,8 @@ typedef struct {
     int8_t quants[RUN];
     float scale;
     union {
-        int32_t starts[2];  // -offset * the sum of each group's quants: what its dot starts from
+        int32_t starts[2];  // -offset * the sum of each group's quants: what its dot starts from.
+                            // With SHORT_SUMS, each is two such numbers of 16 bits.
         float sum;          // of the rounded inputs, for a format that has a min
     };
 } Activations;

@@ -20,15 +20,38 @@ INLINE vec sum_pairs(vec x) {
     return x + (vec)((pairs)x << 32 | (pairs)x >> 32);
 }
 
+// With SHORT_SUMS, the first two inputs of each quad in half a run share one 16-bit sum, and the
+// last two another. Add up the values that go into each, and give the two results twice.
+INLINE four_floats sum_by_short(vec half_run) {
+    four_floats quads[LANES / 4], sum = {0};
+    memcpy(quads, &half_run, sizeof quads);
+    EACH(i, LANES / 4) sum += quads[i];
+    return sum + (four_floats){sum[1], sum[0], sum[3], sum[2]};
+}
+
+// Raise a run's peak so that no 16-bit sum can overflow. A pair's has the offset in it, so its
+// inputs may add up to 128. The longer sums have none: 251, rounded up eight times, fits too.
+INLINE vec raise_for_shorts(vec peaks, const float *x) {
+    vec sizes[2] = {0};
+    EACH(i, RUN / LANES) {
+        peaks = larger(peaks, absolute(sum_pairs(load(x + i * LANES))));
+        sizes[i * LANES / 16] += absolute(load(x + i * LANES));
+    }
+    EACH(i, 2) {
+        four_floats sums = sum_by_short(sizes[i]) * (127.0f / 251);
+        peaks = larger(peaks, larger(splat(sums[0]), splat(sums[2])));
+    }
+    return peaks;
+}
+
 void round_to_bytes(const float *row, int inputs, Format format, Activations *rounded, int rows) {
     const Traits *traits = &TRAITS[format];
+    const int has_shorts = SHORT_SUMS && traits->bits == 8;
     for (const float *x = row; x < row + inputs; x += RUN, rounded += rows) {
         vec peaks = splat(1e-30f), sums[2] = {0};
         EACH(i, RUN / LANES) peaks = larger(peaks, absolute(load(x + i * LANES)));
-        if (NARROW_PAIRS && traits->bits == 8) {
-            EACH(i, RUN / LANES) peaks = larger(peaks, absolute(sum_pairs(load(x + i * LANES))));
-        }
-        float peak = largest_lane(peaks), factor = 127 / peak;
+        float peak = largest_lane(has_shorts ? raise_for_shorts(peaks, x) : peaks);
+        float factor = 127 / peak;
         EACH(i, RUN / LANES) {
             vec shifted = load(x + i * LANES) * factor + ROUNDER;
             store_bytes(rounded->quants + i * LANES, (ivec)shifted);
@@ -40,6 +63,11 @@ void round_to_bytes(const float *row, int inputs, Format format, Activations *ro
         rounded->scale = peak * (1.0f / 127) + total * 0;  // The last term passes a NaN on.
         if (traits->has_min) {
             rounded->sum = total * rounded->scale;
+        } else if (total == total && has_shorts) {
+            EACH(i, 2) {
+                four_floats starts = sum_by_short(sums[i]) * -BYTE_OFFSET;
+                rounded->starts[i] = (uint16_t)(int)starts[0] | (uint32_t)(int)starts[2] << 16;
+            }
         } else if (total == total) {
             rounded->starts[0] = -offset_of(format) * (int)(traits->group == RUN ? total : sum[0]);
             rounded->starts[1] = -offset_of(format) * (int)sum[1];
@@ -47,21 +75,40 @@ void round_to_bytes(const float *row, int inputs, Format format, Activations *ro
     }
 }
 
+// Find the integer dot product of each lane's weights with one group of a row's inputs.
+INLINE void find_dots(ivec dots[TILE_ROWS][SIDES], const Run runs[SIDES], const Activations *x,
+                      int rows, int group, Format format) {
+    const Traits traits = TRAITS[format];
+#if SHORT_SUMS
+    if (traits.bits == 8) {
+        EACH(r, rows) EACH(s, SIDES) {
+            dots[r][s] = (ivec){0};
+            EACH(i, 2) {
+                dots[r][s] = add_byte_dot(dots[r][s], runs[s].quants + 4 * i, x[r].quants + 16 * i,
+                                          x[r].starts + i);
+            }
+        }
+        return;
+    }
+#endif
+    const int quads = traits.group / 4, at_once = min(QUADS_AT_ONCE, quads);
+    EACH(r, rows) EACH(s, SIDES) {
+        dots[r][s] = offset_of(format) ? (ivec)splat_quad(x[r].starts + group) : (ivec){0};
+    }
+    EACH(step, quads / at_once) EACH(r, rows) EACH(s, SIDES) {
+        int q = group * quads + step * at_once;
+        dots[r][s] = add_dot(dots[r][s], runs[s].quants + q, x[r].quants + 4 * q, at_once,
+                             traits.bits);
+    }
+}
+
 // sums[r][s] += x[r] times runs[s]
 INLINE void multiply_tile(vec (*sums)[2], int side, const Run runs[SIDES], const Activations *x,
                           int rows, Format format) {
     const Traits traits = TRAITS[format];
-    const int quads = traits.group / 4, at_once = min(QUADS_AT_ONCE, quads);
     EACH(group, RUN / traits.group) {
         ivec dots[TILE_ROWS][SIDES];
-        EACH(r, rows) EACH(s, SIDES) {
-            dots[r][s] = offset_of(format) ? (ivec)splat_quad(x[r].starts + group) : (ivec){0};
-        }
-        EACH(step, quads / at_once) EACH(r, rows) EACH(s, SIDES) {
-            int q = group * quads + step * at_once;
-            dots[r][s] = add_dot(dots[r][s], runs[s].quants + q, x[r].quants + 4 * q, at_once,
-                                 traits.bits);
-        }
+        find_dots(dots, runs, x, rows, group, format);
         EACH(r, rows) EACH(s, SIDES) {
             vec scale = runs[s].scales[group] * x[r].scale;
             vec sum = sums[r][side + s] + to_float(dots[r][s]) * scale;

@@ -36,8 +36,8 @@ def as_floats(weight):
 
 def exact_rows(rows, inputs):
     """Rows that neither bfloat16 nor bytes round, with another scale for each 32 inputs."""
-    x = torch.randint(-63, 64, (rows, -(-inputs // 32), 32)).float()
-    x[..., 4:8] = torch.tensor([0, 127, -127, 100])  # No pair adds up to more than these.
+    x = torch.randint(-20, 21, (rows, -(-inputs // 32), 32)).float()
+    x[..., 4:8] = torch.tensor([0, 127, -127, 0])  # With the others, these just fit short sums.
     return (
         (x * 2.0 ** torch.randint(-10, -6, (*x.shape[:2], 1))).flatten(1)[:, :inputs].contiguous()
     )
@@ -118,9 +118,11 @@ def test_the_largest_quants_and_rows_overflow_no_sum(library, format, byte):
     traits = library.c.traits_of(library.formats[format])
     blocks = weight.blocks.reshape(-1, traits.bytes)
     blocks[:, : traits.halves_at] = blocks[:, traits.halves_at + 2 * traits.halves :] = byte
-    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
-    actual = multiply(library, x, torch.zeros(2, 16), ASSIGN=Matrix(library, weight))
-    rounding = 1e-2 if format == "Q8_0" else 1e-4  # Where pairs must fit a byte, 63.5 becomes 64.
+    pair, rounded_up = [1.0, 1.0] + [0.0] * 14, [31.6, 31.6, 0, 0] * 3 + [30.6, 30.8, 0, 0]
+    x = torch.tensor([[1.0] * 16, pair, rounded_up]).repeat(1, 16)
+    x = torch.cat([x, -x])
+    actual = multiply(library, x, torch.zeros(6, 16), ASSIGN=Matrix(library, weight))
+    rounding = 2e-2 if format == "Q8_0" else 2e-3  # Short sums leave fewer bits for equal inputs.
     torch.testing.assert_close(actual, F.linear(x, as_floats(weight)), atol=1e-4, rtol=rounding)
 
 
@@ -132,6 +134,9 @@ def test_rows_are_rounded_to_the_nearest_byte_of_their_run(library):
     assert not actual[2:4].isfinite().any()
     pairs = x.view(9, 2, 16, 2)
     peaks = torch.maximum(pairs.abs().amax(3), pairs.sum(3).abs()).amax(2)
+    peaks = torch.maximum(
+        peaks, x.view(9, 2, 2, 4, 2, 2).abs().sum((3, 5)).amax((2, 3)) * 127 / 251
+    )
     half_steps = peaks.repeat_interleave(32, 1) / 254
     assert ((actual - x).abs() <= 1.001 * half_steps)[[0, 1, *range(4, 9)]].all()
 

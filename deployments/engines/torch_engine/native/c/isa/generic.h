@@ -42,10 +42,10 @@ INLINE float largest_lane(vec x) {
     return largest;
 }
 
-// For 8-bit quants, `add_dot` may need two things: an offset of 128 on each, which makes them
-// unsigned, and rows scaled so that even the sum of two neighbours fits in a byte.
+// 8-bit quants may need an offset of 128 on each, which makes them unsigned. A set that adds their
+// products in 16 bits has SHORT_SUMS, and its `add_byte_dot` takes them in place of `add_dot`.
 #define BYTE_OFFSET 0
-#define NARROW_PAIRS 0
+#define SHORT_SUMS 0
 
 #define QUADS_AT_ONCE 8  // the most that `add_dot` wants in one call
 

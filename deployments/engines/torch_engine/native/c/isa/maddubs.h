@@ -4,11 +4,11 @@
 // added for as long as they must fit, and MADD then adds neighbours again, into 32 bits.
 
 #define BYTE_OFFSET 128
-#define NARROW_PAIRS 1  // Or MADDUBS could saturate. 255 * 128 fits in 16 bits.
+#define SHORT_SUMS 1
 
 #define QUADS_AT_ONCE 8
 
-typedef int16_t svec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t svec __attribute__((vector_size(4 * LANES)));
 
 // Keeps the compiler from computing all the products first, for which it lacks the registers.
 INLINE svec add_pairs(svec sum, uvec quants, uvec x) {
@@ -18,7 +18,7 @@ INLINE svec add_pairs(svec sum, uvec quants, uvec x) {
 }
 
 INLINE ivec add_dot(ivec sum, const uvec *quants, const int8_t *x, int count, int bits) {
-    const int run = max(1, 128 >> bits);  // run * 2 * 2^bits * 127 < 2^15
+    const int run = 128 >> bits;  // run * 2 * 2^bits * 127 < 2^15
     svec pairs = {0};
     EACH(i, count) {
         pairs = add_pairs(pairs, quants[i], splat_quad(x + 4 * i));
@@ -27,6 +27,13 @@ INLINE ivec add_dot(ivec sum, const uvec *quants, const int8_t *x, int count, in
         __asm__("" : "+v"(sum));
     }
     return sum;
+}
+
+// The 16-bit sums wrap around on the way, and end in range because `start` cancels the offset.
+INLINE ivec add_byte_dot(ivec sum, const uvec quants[4], const int8_t *x, const int32_t *start) {
+    svec pairs = (svec)splat_quad(start);
+    EACH(i, 4) pairs = add_pairs(pairs, quants[i], splat_quad(x + 4 * i));
+    return sum + (ivec)MADD(pairs, 1 + (svec){0});
 }
 
 // Left to itself, the compiler moves sums between registers, and spills them from a full tile.

@@ -30,7 +30,7 @@ INLINE four_floats sum_four(vec a, vec b, vec c, vec d) {
 INLINE float largest_lane(vec x) { return vmaxvq_f32(x); }
 
 #define BYTE_OFFSET 0
-#define NARROW_PAIRS 0
+#define SHORT_SUMS 0
 
 #define QUADS_AT_ONCE 4  // One register holds so many of x.
 

@@ -3,7 +3,7 @@
 // Given the intrinsics, the compiler copies each sum to another register and back.
 
 #define BYTE_OFFSET 128  // The quants must be unsigned.
-#define NARROW_PAIRS 0
+#define SHORT_SUMS 0
 
 #define QUADS_AT_ONCE 1  // Each waits for the one before, so other sums should come between them.
 
