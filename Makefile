@@ -45,6 +45,7 @@ test-thorough: install install-vllm
 
 .venv/test-model: | .venv/packages
 	$(BIN)/hf download $(TEST_MODEL) $(TEST_MODEL_FILES)
+	$(BIN)/hf download google-t5/t5-small tokenizer.json
 	touch $@
 
 # Real chat templates and the GGUF converter, for the tests. This source package holds llama.cpp.

@@ -65,17 +65,21 @@ def write_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
+def write_model(shape: dict[str, Any], folder: Path) -> None:
+    tokens: dict[str, Any] = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    config = AutoConfig.for_model(**shape, **tokens, tie_word_embeddings=True)
+    torch.manual_seed(0)
+    auto: Any = AutoModelForCausalLM
+    auto.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    write_tokenizer(folder, config.vocab_size)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    tokens: dict[str, Any] = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
-    config = AutoConfig.for_model(**SHAPES[args.shape], **tokens, tie_word_embeddings=True)
-    torch.manual_seed(0)
-    auto: Any = AutoModelForCausalLM
-    auto.from_config(config, dtype=torch.bfloat16).save_pretrained(args.folder)
-    write_tokenizer(args.folder, config.vocab_size)
+    write_model(SHAPES[args.shape], args.folder)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class Text:
 
 class UnpinnedReplica(Replica):
     async def answer(self, text: Text, request: Request) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self.generate(request, Proposal(), replica_id=self._id)) as deltas:
+        async with aclosing(self._core.generate(request, Proposal())) as deltas:
             async for delta in deltas:
                 yield delta
 
@@ -63,7 +63,7 @@ class RayRoutedIngress:
         return api
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        text = Text(self._model.tokenizer.decode(request.prompt))
+        text = Text(self._model.tokenizer.decode(list(request.prompt)))
         response: Any = Context().run(self._answer.remote, text, request)
         try:
             async for delta in response:

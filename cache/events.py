@@ -1,7 +1,7 @@
 """Every change to what a replica holds, numbered so that a reader can follow along."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
@@ -35,6 +35,15 @@ class Removed(Event):
 @dataclass(frozen=True, slots=True)
 class Cleared(Event):
     tier: Tier
+
+
+@dataclass(frozen=True, slots=True)
+class Relisted(Event):
+    """All that a tier has in some buckets of keys. It is in no log, and only repairs an index."""
+
+    tier: Tier
+    buckets: Collection[int]
+    hashes: Sequence[BlockHash]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import mmh3
+import numpy as np
 
 BlockHash = bytes
 HashName = Literal["sha256", "murmur3"]
@@ -46,6 +47,14 @@ class BlockHasher:
         """Append the hashes of the whole blocks of `tokens` that `hashes` still lacks."""
         parent = hashes[-1] if hashes else self.root(salt)
         hashes += self.chain(parent, tokens[len(hashes) * self.block_size :])
+
+
+def pack_hashes(hashes: Sequence[BlockHash]) -> bytes:
+    return b"".join(hashes)
+
+
+def unpack_hashes(packed: bytes, count: int) -> list[BlockHash]:
+    return np.frombuffer(packed, f"V{len(packed) // count}").tolist() if count else []
 
 
 def count_shared(first: Sequence[BlockHash], second: Sequence[BlockHash]) -> int:

@@ -1,15 +1,17 @@
 """One replica's slots and their leases."""
 
+from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf, log2
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from cache.chunks import ChunkPlanner
 from cache.events import Event, EventLog
 from cache.eviction import Leases
 from cache.hashing import BlockHash, count_shared
+from cache.keys import KEY_BYTES, pack_keys
 
 # The length of an answer says something about whether its conversation goes on.
 _OUTPUT_EDGES = (32, 128, 256, 512)
@@ -18,6 +20,7 @@ NUM_ENDINGS = TOOL_CALL + 1
 DUE_SECONDS = 20  # within which most tools return
 # A running request holds its blocks. This first, short lease protects them while it is queued.
 _WAITING_SECONDS = 10
+_SPREAD_POINTS = 16  # of a summary, at most
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,43 @@ class Slot(Event):
 
     def is_free(self, now: float) -> bool:
         return not self.num_requests and self.lease_end <= now
+
+    def count_shared(self, prompt: Sequence[BlockHash], start: int) -> int:
+        """Count the leading blocks that it shares with a longer prompt, if more than `start`."""
+        if len(self.chain) > start and self.chain[start] == prompt[start]:
+            return count_shared(prompt, self.chain)
+        return 0
+
+
+@dataclass(frozen=True, slots=True)
+class SlotSummary(Slot):
+    """What a router hears of a slot: in place of the chain, the keys of a few of its blocks."""
+
+    points: Sequence[int] = ()  # the blocks up to and including each of those, in order
+    keys: bytes = b""
+
+    @classmethod
+    def of(cls, slot: Slot) -> Self:
+        """The points lie closest at the start, and at the prompt's end, where a turn goes on."""
+        length, prompt = len(slot.chain), slot.num_prompt_blocks
+        stride = 1 + length // _SPREAD_POINTS
+        near = {1 << power for power in range(stride.bit_length())}
+        near |= {length, prompt, *(prompt - (1 << power) for power in range(5))}
+        points = sorted({*range(stride, length, stride), *(n for n in near if 0 < n <= length)})
+        keys = pack_keys([slot.chain[point - 1] for point in points])
+        state = slot.turns, slot.num_requests, slot.last_used, slot.lease_end
+        return cls(slot.number, (), prompt, *state, points=array("I", points), keys=keys)
+
+    def count_shared(self, prompt: Sequence[BlockHash], start: int) -> int:
+        """Count up to the last point that agrees, or all of a prompt that ends before the next."""
+        shared = 0
+        for index in range(bisect_right(self.points, start), len(self.points)):
+            if (point := self.points[index]) > len(prompt):
+                return shared and len(prompt)
+            if not self.keys.startswith(prompt[point - 1][:KEY_BYTES], index * KEY_BYTES):
+                break
+            shared = point
+        return shared
 
 
 class Lease(NamedTuple):

@@ -19,8 +19,9 @@ from deployments.startup.model_files import fetch_model
 
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
+GPUS_PER_INGRESS = 4  # docs/cluster.md has the sum.
 _VARIABLES = {
-    # A snapshot of a large cache is far above gRPC's default of 4 MiB.
+    # A chunk of KV is far above gRPC's default of 4 MiB.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
     # Serve asks replicas for their queues, and by default warns of any that is slower than 0.1 s.
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "2",
@@ -34,12 +35,15 @@ def build(args: dict[str, Any]) -> Application:
 
 
 def resolve(settings: Settings) -> Settings:
-    """Settle the device, the engine and the replicas, and check the model without its weights."""
+    """Settle the device, the engine and the processes, and check the model without its weights."""
     gpus = 0 if settings.device == "cpu" else count_gpus()
     device = "cuda" if gpus or settings.device == "cuda" else "cpu"
     replicas = settings.replicas or (max(1, gpus // settings.num_workers) if gpus else 2)
     replicas = min(replicas, settings.max_replicas or replicas)
-    settings = settings.model_copy(update={"device": device, "replicas": replicas})
+    most_gpus = (settings.max_replicas or replicas) * settings.num_workers * (device == "cuda")
+    ingresses = settings.ingresses or max(1, -(-most_gpus // GPUS_PER_INGRESS))
+    settled = {"device": device, "replicas": replicas, "ingresses": ingresses}
+    settings = settings.model_copy(update=settled)
     # The engine decides which files are fetched, and a GGUF file then decides the engine.
     likely = settings.model_copy(update={"engine": choose_engine(settings)})
     model_dir = fetch_model(likely, weights=False)
@@ -111,10 +115,10 @@ def bind(settings: Settings) -> Application:
     )
     ingress = serve.deployment(
         serve.ingress()(Ingress),
-        num_replicas=settings.ingresses,
+        num_replicas=settings.ingresses or 1,
         ray_actor_options={
             "num_cpus": 0,
-            "resources": _ON_HEAD if settings.ingresses == 1 else {},
+            "resources": {} if (settings.ingresses or 1) > 1 else _ON_HEAD,
             "runtime_env": _runtime_env(),
         },
         **common,

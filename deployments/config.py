@@ -98,7 +98,8 @@ class Settings(BaseModel):
     target_requests: Count | None = None
     scale_up_delay_s: Seconds = 20
     scale_down_delay_s: Seconds = 300
-    ingresses: Count = 1
+    ingresses: Count | None = None
+    token_cache: Size = ByteSize(128 * 2**20)
     log_requests: bool = True
     request_log: Name | None = None
     record_trace: Name | None = None

@@ -1,7 +1,6 @@
 """`serve run deployments.local:app key=value …`: the whole server on one machine."""
 
 import logging
-import os
 import signal
 import sys
 import time
@@ -13,7 +12,6 @@ from typing import Any, NoReturn
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments import proxy
 from deployments.app import bind, count_gpus, resolve
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
 from deployments.engines.torch_engine.model.weights import weight_files
@@ -77,16 +75,13 @@ def _prepare(local: LocalSettings) -> Settings:
 
 def _serve(settings: Settings, host: str, port: int) -> None:
     print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
-    os.environ.setdefault(proxy.VARIABLE, "deployments.proxy.middlewares")
-    # On a busy machine a proxy needs more than Serve's five seconds, and would be warned about.
-    os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     most_replicas = settings.max_replicas or settings.replicas or 1
     weights = describe_weights(settings, fetch_model(settings, weights=False))
     began = time.monotonic()
     with private_ray(settings.threads and most_replicas * settings.threads) as watchdog:
         watchdog.limit_stop(settings.drain_timeout_s, _EXIT_SECONDS)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        _start_serve(watchdog, settings, host, port)
+        _start_serve(watchdog)
         try:
             try:
                 ingress = serve.run(bind(settings), name="warmslot")
@@ -104,15 +99,12 @@ def _serve(settings: Settings, host: str, port: int) -> None:
                 serve.delete("warmslot")
 
 
-def _start_serve(watchdog: Watchdog, settings: Settings, host: str, port: int) -> None:
+def _start_serve(watchdog: Watchdog) -> None:
     too_slow = f"Serve did not start within {_RESTART_SECONDS} s"
     watchdog.expect(too_slow, _RESTART_SECONDS)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    if settings.ingresses == 1:  # It listens itself.
-        serve.start(proxy_location="Disabled", logging_config=quiet)
-    else:
-        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+    serve.start(proxy_location="Disabled", logging_config=quiet)  # The ingresses listen themselves.
     watchdog.cancel(too_slow)
     # Requests are served without the controller, but nothing that dies is replaced.
     watchdog.probe(serve.status, "Serve's controller has not answered", _RESTART_SECONDS)

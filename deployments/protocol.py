@@ -90,7 +90,7 @@ class Rewritten:
 @dataclass(frozen=True, slots=True)
 class Request:
     id: str  # unique, and never a client's text
-    prompt: list[int]
+    prompt: Sequence[int]  # an array, which is far cheaper to copy and to send than a list
     hashes: list[BlockHash]  # of the prompt's whole blocks
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
@@ -194,6 +194,10 @@ class Delta:
     start: Start | None = None  # on the first delta from a replica
     logprobs: list[Logprob] = field(default_factory=list)  # one for each token, if asked for
     prefill: PrefillReport | None = None  # on the first delta from an engine, in place of `start`
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Pickle would take several times as long, for each token."""
+        return Delta, (self.tokens, self.finish_reason, self.start, self.logprobs)
 
     def absorb(self, later: "Delta") -> None:
         self.tokens += later.tokens

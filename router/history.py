@@ -1,15 +1,46 @@
 """What recent prompts reveal: who shares a prefix, and who has come back."""
 
+from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple, Self
 
-from cache.hashing import BlockHash, count_held
+from cache.hashing import BlockHash
+from cache.keys import KEY_BYTES, pack_keys
 from router.leasing import Access
 
-# In blocks, of which each takes about 100 bytes.
-MIN_HORIZON, _MAX_HORIZON = 250_000, 1_000_000
-_TURNOVERS = 2  # how many times the replicas' capacity is remembered
+# In blocks, of which each takes `KEY_BYTES`.
+MIN_HORIZON, _MAX_HORIZON = 375_000, 2**23
+_TURNOVERS = 3  # how many times the replicas' capacity is remembered
+_MAX_RUNS = 100_000  # Each takes about 600 bytes, with its `Access`.
+# A run begins at every multiple of so many blocks, so all routers can find one there by its key.
+_STRIDE = 128
+
+
+class Trail(NamedTuple):
+    """The keys of a prompt's blocks, from a multiple of `_STRIDE` to its end."""
+
+    start: int
+    keys: bytes
+
+    @classmethod
+    def of(cls, prompt: Sequence[BlockHash]) -> Self:
+        return cls(0, pack_keys(prompt))
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.keys) // KEY_BYTES
+
+    def between(self, start: int, stop: int) -> bytes:
+        return self.keys[(start - self.start) * KEY_BYTES : (stop - self.start) * KEY_BYTES]
+
+    def beyond(self, num_seen: int) -> "Trail":
+        """Return as much as a history needs that has seen the first blocks."""
+        start = max(0, num_seen - 1) // _STRIDE * _STRIDE
+        return Trail(start, self.between(start, self.stop))
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,63 +68,113 @@ class Ancestry:
         return max((fork.num_blocks for fork in self.forks if fork.num_branches > 2), default=0)
 
 
-@dataclass
-class _Generation:
-    blocks: dict[BlockHash, Access] = field(default_factory=dict)
-    # How many prompts end at a block that none goes beyond.
-    tips: dict[BlockHash, int] = field(default_factory=dict)
+@dataclass(eq=False, slots=True)
+class _Run:
+    """Blocks in a row, in the middle of which no prompt has ended or branched off."""
+
+    parent: "_Run | None"
+    start: int
+    stop: int
+    keys: bytes
+    access: Access  # the last request that had them
+    num_branches: int = 0  # the ways in which prompts have gone on from its end
+    num_ended: int = 0  # the prompts that end with it, while none goes beyond
 
 
 class History:
-    """Remembers between `_horizon` and twice as many blocks, in two generations."""
+    """A radix tree of recent prompts. A turn costs a step for each run, and not for each block."""
 
     def __init__(self, scale: float = 1) -> None:
         """The limits are multiplied by `scale`."""
         self._least, self._most = int(scale * MIN_HORIZON), int(scale * _MAX_HORIZON)
-        self._horizon = self._least
-        self._new, self._old = _Generation(), _Generation()
-        self._forks: dict[BlockHash, Fork] = {}
+        self._horizon, self._num_blocks = self._least, 0
+        # By first key, and least recently used first. A run is never older than one after it.
+        self._runs: OrderedDict[bytes, _Run] = OrderedDict()
 
     def fit(self, capacity: int) -> None:
         """`capacity` is the blocks that the replicas hold in all."""
         self._horizon = min(max(self._least, _TURNOVERS * capacity), self._most)
 
-    def look_up(self, prompt: Sequence[BlockHash]) -> Ancestry:
-        num_seen = count_held(prompt, self._old.blocks, count_held(prompt, self._new.blocks))
-        if not num_seen:
+    def look_up(self, trail: Trail) -> Ancestry:
+        path, num_seen = self._walk(trail)
+        if not path:
             return Ancestry(0, [], 0, None)
-        last, shared = prompt[num_seen - 1], self._forks.keys() & prompt[:num_seen]
-        forks = sorted((self._forks[block] for block in shared), key=lambda fork: fork.num_blocks)
-        num_ended = self._new.tips.get(last) or self._old.tips.get(last, 0)
-        return Ancestry(
-            num_seen, forks, num_ended, self._new.blocks.get(last) or self._old.blocks[last]
-        )
+        forks = [Fork(r.stop, r.num_branches) for r in path if r.num_branches > 1]
+        if (last := path[-1]).stop == num_seen:
+            return Ancestry(num_seen, forks, last.num_ended, last.access)
+        return Ancestry(num_seen, [f for f in forks if f.num_blocks < num_seen], 0, last.access)
 
-    def record(
-        self, prompt: Sequence[BlockHash], ancestry: Ancestry, access: Access, now: float
-    ) -> None:
-        seen = prompt[: ancestry.num_seen]
-        for earlier, blocks in groupby(
-            map(self._new.blocks.get, seen, map(self._old.blocks.get, seen))
-        ):
-            if earlier:
-                earlier.claim(len(list(blocks)), now)
-        if ancestry.num_seen < len(prompt):
-            if seen:
-                self._branch_from(seen[-1], ancestry)
-            self._new.tips[prompt[-1]] = 1
-        elif ancestry.num_ended_here:
-            self._new.tips[prompt[-1]] = ancestry.num_ended_here + 1
-        self._new.blocks.update(dict.fromkeys(prompt, access))
-        if len(self._new.blocks) > self._horizon:
-            self._new, self._old = _Generation(), self._new
-            kept = self._old.blocks
-            self._forks = {block: fork for block, fork in self._forks.items() if block in kept}
+    def record(self, trail: Trail, access: Access, now: float) -> None:
+        path, num_seen = self._walk(trail)
+        if trail.start and not path:  # Another router has seen its start, and this one has not.
+            return
+        if path and path[-1].stop > num_seen:
+            path[-1] = self._split(path[-1], num_seen)
+        for earlier, runs in groupby(path, attrgetter("access")):
+            earlier.claim(sum(run.stop - run.start for run in runs), now)
+        if num_seen < trail.stop:
+            self._grow(path, trail, access)
+        elif path and path[-1].num_ended:
+            path[-1].num_ended += 1
+        for run in reversed(path):
+            run.access = access
+            self._runs.move_to_end(run.keys[:KEY_BYTES])
+        while self._num_blocks > self._horizon or len(self._runs) > _MAX_RUNS:
+            _, oldest = self._runs.popitem(last=False)
+            self._num_blocks -= oldest.stop - oldest.start
 
-    def _branch_from(self, block: BlockHash, ancestry: Ancestry) -> None:
-        if ancestry.num_ended_here:
-            self._new.tips.pop(block, None)
-            self._old.tips.pop(block, None)
-        else:
-            before = self._forks[block].num_branches if block in self._forks else 1
-            self._forks[block] = Fork(ancestry.num_seen, before + 1)
+    def _walk(self, trail: Trail) -> tuple[list[_Run], int]:
+        """Return the runs that a prompt enters, from its first block on, and how far it agrees."""
+        path, at = list[_Run](), trail.start
+        while (run := self._runs.get(trail.between(at, at + 1))) and run.start == at:
+            path.append(run)
+            if (own := trail.between(at, run.stop)) != run.keys:
+                at += _count_equal(own, run.keys)
+                break
+            at = run.stop
+        before, run = [], path[0].parent if path else None
+        while run and self._runs.get(run.keys[:KEY_BYTES]) is run:
+            before.append(run)
+            run = run.parent
+        return [*reversed(before), *path], at if path else 0
+
+    def _split(self, run: _Run, at: int) -> _Run:
+        """Return a new run with the blocks before `at`. Later runs go on pointing to the old."""
+        size = (at - run.start) * KEY_BYTES
+        head = _Run(run.parent, run.start, at, run.keys[:size], run.access, num_branches=1)
+        self._forget(run.keys[:KEY_BYTES])
+        run.parent, run.start, run.keys = head, at, run.keys[size:]
+        self._enter(run)
+        self._enter(head)
+        return head
+
+    def _grow(self, path: list[_Run], trail: Trail, access: Access) -> None:
+        """Add the rest of a prompt to the tree, and to its path."""
+        last = path[-1] if path else None
+        while (start := last.stop if last else 0) < trail.stop:
+            stop = min(trail.stop, (start // _STRIDE + 1) * _STRIDE)
+            keys = trail.between(start, stop)
+            if last and not last.num_branches and start % _STRIDE:
+                last.stop, last.keys = stop, last.keys + keys
+                self._num_blocks += stop - start
+                continue
+            if last:
+                last.num_branches, last.num_ended = last.num_branches + 1, 0
+            path.append(last := _Run(last, start, stop, keys, access))
+            self._enter(last)
+        path[-1].num_ended = 1
+
+    def _enter(self, run: _Run) -> None:
+        self._forget(key := run.keys[:KEY_BYTES])  # Only a collision finds one.
+        self._runs[key] = run
+        self._num_blocks += run.stop - run.start
+
+    def _forget(self, key: bytes) -> None:
+        if run := self._runs.pop(key, None):
+            self._num_blocks -= run.stop - run.start
+
+
+def _count_equal(first: bytes, second: bytes) -> int:
+    """Count the leading keys that are the same."""
+    ends = range(KEY_BYTES, min(len(first), len(second)) + 1, KEY_BYTES)
+    return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])

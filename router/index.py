@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cache.chunks import ChunkPlanner
-from cache.events import Accepted, Cleared, Event, Prefilled, Removed, Stored, Tier
+from cache.events import Accepted, Cleared, Event, Prefilled, Relisted, Removed, Stored, Tier
 from cache.groups import KVLayout
 from cache.hashing import BlockHash, count_held
+from cache.keys import KeySet, checksums, in_buckets, shorten
 from cache.rates import Rates
 from cache.slots import Slot
 from router.evictions import Evictions
@@ -43,11 +44,9 @@ class ReplicaIndex:
         self.rates = Rates()
         self.planner = ChunkPlanner(KVLayout.dense(1), 1)  # until the first update
         self.capacity = self.num_leases = self.num_marked = self._num_warm = 0
-        self.device: set[BlockHash] = set()
-        self.ram: set[BlockHash] = set()
-        self.disk: set[BlockHash] = set()
+        self.device, self.ram, self.disk = KeySet(), KeySet(), KeySet()
         self._tiers: dict[Tier, set[BlockHash]]
-        self._tiers = {"device": self.device, "ram": self.ram, "disk": self.disk}
+        self._tiers = {"device": self.device.keys, "ram": self.ram.keys, "disk": self.disk.keys}
         self.slots: list[Slot] = []
         self.clock_offset = 0.0  # the replica's clock minus ours
         self._promises: dict[str, Sequence[BlockHash]] = {}
@@ -165,7 +164,16 @@ class ReplicaIndex:
         self.seq, self.load, self.rates = update.seq, update.load, update.rates
         self.capacity, self.num_leases = update.capacity, update.num_leases
         self._num_warm, self.num_marked = update.num_warm, update.num_marked
-        self.clock_offset, self.planner = update.now - now, update.planner
+        self.clock_offset, self.planner = update.now - now, update.planner or self.planner
+
+    def compare(self, update: Update) -> dict[Tier, set[int]]:
+        """Return the buckets in which it differs from the update that it has just applied."""
+        wrong = {}
+        for tier, theirs in update.checksums.items():
+            ours = checksums(self._tiers[tier])
+            if buckets := {bucket for bucket, each in enumerate(ours) if each != theirs[bucket]}:
+                wrong[tier] = buckets
+        return wrong
 
     def _match_points(self, prompt: Sequence[BlockHash], limit: int) -> Match:
         """Cut each length back to the last point at which every group can resume."""
@@ -201,12 +209,16 @@ class ReplicaIndex:
     def _apply(self, event: Event) -> None:
         match event:
             case Stored():
-                self._tiers[event.tier].update(event.hashes)
+                self._tiers[event.tier].update(shorten(event.hashes))
             case Removed():
-                self._tiers[event.tier].difference_update(event.hashes)
+                self._tiers[event.tier].difference_update(shorten(event.hashes))
                 self._evictions.add(event.hashes)
             case Cleared():
                 self._tiers[event.tier].clear()
+            case Relisted():
+                keys = self._tiers[event.tier]
+                keys.difference_update(in_buckets(keys, event.buckets))
+                keys.update(event.hashes)
             case Slot():
                 self.slots[event.number : event.number + 1] = [event]  # A snapshot appends.
             case Accepted():

@@ -1,12 +1,13 @@
-"""What a router and a replica tell each other."""
+"""What a router and a replica tell each other, and what one router tells the others."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cache.chunks import ChunkPlanner, Peer
-from cache.events import Event
+from cache.events import Event, Tier
 from cache.rates import Rates
 from cache.slots import Lease
+from router.history import Trail
 from router.misses import Prediction
 
 
@@ -39,9 +40,17 @@ class Update:
     capacity: int  # the blocks in its largest tier that is quicker than computing
     num_leases: int
     now: float  # on the replica's clock, which its slots' times refer to
-    planner: ChunkPlanner  # Only the replica knows the shape of its model's KV.
+    planner: ChunkPlanner | None  # the shape of its model's KV, in a snapshot
     num_warm: int = 0  # the blocks of conversations that are running, or are due back
     num_marked: int = 0  # the blocks that clients have asked it to keep
+    checksums: Mapping[Tier, Sequence[int]] = field(default_factory=dict)  # after a `Repair`
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """Asks for the checksums of the device and of RAM. The disk may hold millions of keys."""
+
+    buckets: Mapping[Tier, Collection[int]] = field(default_factory=dict)  # to list afresh
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,3 +63,21 @@ class Proposal:
     prediction: Prediction = field(default_factory=Prediction)
     leases: tuple[Lease, ...] = ()  # as learned, for each way in which an answer can end
     yield_s: float = 0  # It queues as if it had come so much later.
+
+
+@dataclass(frozen=True, slots=True)
+class Arrived:
+    request_id: str
+    trail: Trail  # from a little before the prompt's new blocks
+    num_tokens: int
+    prefill_s: tuple[float, float] | None  # as predicted, and if nothing were cached
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    request_id: str
+    num_output: int
+    ending: int
+
+
+News = Arrived | Ended

@@ -1,16 +1,17 @@
 """Picks a replica and a slot from its own index, without calling anyone."""
 
+from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from zlib import crc32
 
 from cache.chunks import Peer
 from cache.slots import DUE_SECONDS, TOOL_CALL, Lease
 from router.evictions import Evictions
-from router.history import Ancestry, History
+from router.history import Ancestry, History, Trail
 from router.index import Match, ReplicaIndex
 from router.leasing import Access, LeaseLearner, kind_of
-from router.messages import Proposal
+from router.messages import Arrived, Ended, News, Proposal
 from router.misses import Prediction
 from router.policy import Policy, Prompt, Situation
 from router.slot_choice import SlotChoice, SlotChooser
@@ -19,6 +20,7 @@ from router.traffic import RecentTraffic
 _CROWD = 16  # A prefix that so many conversations share is taken for a system prompt.
 _AGENT_LEASE = 3  # times as long as a conversation is due
 _BUSY = 0.7  # the share of the replicas' time from which prefill makes queues grow
+_MAX_HEARD = 65_536  # other routers' running requests. One that dies never ends its own.
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Candidate:
 @dataclass(frozen=True, slots=True)
 class Decision:
     prompt: Prompt
+    trail: Trail
     ancestry: Ancestry
     candidates: list[Candidate]
     chosen: Candidate
@@ -56,14 +59,15 @@ class Router:
         *,
         pulls: bool = True,
         learns: bool = True,
-        share: float = 1,
+        tell: Callable[[News], None] | None = None,  # for other routers to `hear`
         horizon: float = 1,  # scales the number of blocks that it remembers
     ) -> None:
         self.replicas: dict[str, ReplicaIndex] = {}
         self._block_size, self._policy = block_size, policy
         self._pulls, self._learns = pulls, learns
         self._learner = LeaseLearner()
-        self._share = share  # of the traffic that this router sees, and so of the cache
+        self._tell = tell
+        self._heard: OrderedDict[str, Access] = OrderedDict()
         self._horizon = horizon
         self._history, self._evictions = History(horizon), Evictions(horizon)
         self.traffic = RecentTraffic()
@@ -75,13 +79,12 @@ class Router:
 
     def remove(self, replica_id: str) -> None:
         if replica := self.replicas.pop(replica_id, None):
-            self._evictions.add(replica.device | replica.ram)
+            self._evictions.add(replica.device.keys | replica.ram.keys)
 
     @property
     def could_collapse(self) -> bool:
         """Say whether agents need their cache to keep up. If not, a miss is cheaper than a wait."""
-        num_replicas = self._share * len(self.replicas)
-        return self.traffic.has_agents and self.traffic.cold_load > _BUSY * num_replicas
+        return self.traffic.has_agents and self.traffic.cold_load > _BUSY * len(self.replicas)
 
     def decide(self, prompt: Prompt, now: float, earlier: Decision | None = None) -> Decision:
         """Choose among the replicas, of which one must not be avoided. Changes nothing.
@@ -89,7 +92,8 @@ class Router:
         `earlier` is the decision on which this same request was recorded.
         """
         size = self._block_size
-        ancestry = earlier.ancestry if earlier else self._history.look_up(prompt.hashes)
+        trail = earlier.trail if earlier else Trail.of(prompt.hashes)
+        ancestry = earlier.ancestry if earlier else self._history.look_up(trail)
         hashes, length = prompt.hashes, prompt.num_tokens
         everywhere = [(r, r.match(hashes, length)) for r in self.replicas.values()]
         # A replica that is full can still send.
@@ -113,9 +117,11 @@ class Router:
         slots, replica_now = chosen.replica.slots, now + chosen.replica.clock_offset
         elsewhere = max((m.held for r, m in everywhere if r is not chosen.replica), default=0)
         ever = self._reach_ever(prompt, chosen, everywhere)
-        access = earlier.access if earlier else _new_access(prompt, ancestry, size, now)
+        access = earlier.access if earlier else _resumed(prompt, ancestry)
+        access = access or _new_access(length, ancestry, size, now)
         return Decision(
             prompt,
+            trail,
             ancestry,
             candidates,
             chosen,
@@ -133,11 +139,27 @@ class Router:
         if decision.access.is_interrupted:
             decision.access.is_interrupted = False  # Its first attempt is in the history.
         elif not prompt.follows:
-            self._fit_horizons()
-            self._history.record(prompt.hashes, decision.ancestry, decision.access, now)
-            if (rates := decision.chosen.replica.rates).prefill:
-                seconds = partial(rates.steps.prefill_seconds, stop=prompt.num_tokens)
-                self.traffic.arrived(seconds(decision.predicted_tokens), seconds(0), now)
+            seconds, rates = None, decision.chosen.replica.rates
+            if rates.prefill:
+                price, length = rates.steps.prefill_seconds, prompt.num_tokens
+                seconds = price(decision.predicted_tokens, length), price(0, length)
+            trail = decision.trail.beyond(decision.ancestry.num_seen)
+            news = Arrived(prompt.request_id, trail, prompt.num_tokens, seconds)
+            self._note_arrival(news, decision.access, now)
+            if self._tell:
+                self._tell(news)
+
+    def hear(self, news: News, now: float) -> None:
+        """Learn from a request at another router as from one's own."""
+        if isinstance(news, Arrived):
+            ancestry = self._history.look_up(news.trail)
+            access = _new_access(news.num_tokens, ancestry, self._block_size, now)
+            self._note_arrival(news, access, now)
+            self._heard[news.request_id] = access
+            if len(self._heard) > _MAX_HEARD:
+                self._heard.popitem(last=False)
+        elif running := self._heard.pop(news.request_id, None):
+            self._note_end(news, running, self._leases(running), now)
 
     def commit(self, decision: Decision) -> None:
         """Count the request as placed, so that others with its prefix find it at once."""
@@ -157,19 +179,37 @@ class Router:
 
     def ended(self, decision: Decision, num_output: int, ending: int, now: float) -> None:
         self._policy.ended(decision.prompt, decision.chosen.replica.id)
-        if decision.leases:
-            is_due = bool(decision.leases[ending].due_s)
-        else:
-            is_due = ending == TOOL_CALL or decision.access.came_soon
-        self.traffic.ended(len(decision.prompt.hashes), num_output, is_due)
-        if self._learns and not decision.prompt.follows:
-            replicas = self.replicas.values()
-            capacity = sum(max(0, r.capacity - r.load.used_blocks - r.num_marked) for r in replicas)
-            self._learner.observe(decision.access, ending, int(self._share * capacity), now)
+        news = Ended(decision.prompt.request_id, num_output, ending)
+        is_first = not decision.prompt.follows
+        self._note_end(news, decision.access, decision.leases, now, is_first)
+        if self._tell and is_first:
+            self._tell(news)
 
     def forget_history(self) -> None:
         self._history = History(self._horizon)
         self._evictions.clear()
+
+    def _note_arrival(self, news: Arrived, access: Access, now: float) -> None:
+        self._fit_horizons()
+        self._history.record(news.trail, access, now)
+        if news.prefill_s:
+            self.traffic.arrived(*news.prefill_s, now)
+
+    def _note_end(
+        self,
+        news: Ended,
+        access: Access,
+        leases: tuple[Lease, ...],
+        now: float,
+        is_first: bool = True,  # of its prompt's choices
+    ) -> None:
+        ending = news.ending
+        is_due = bool(leases[ending].due_s) if leases else ending == TOOL_CALL or access.came_soon
+        self.traffic.ended(access.num_blocks, news.num_output, is_due)
+        if self._learns and is_first:
+            replicas = self.replicas.values()
+            capacity = sum(max(0, r.capacity - r.load.used_blocks - r.num_marked) for r in replicas)
+            self._learner.observe(access, ending, capacity, now)
 
     def _leases(self, access: Access) -> tuple[Lease, ...]:
         learned = self._learner.leases(access.kind)
@@ -201,16 +241,20 @@ class Router:
         self._evictions.fit(capacity)
 
 
-def _new_access(prompt: Prompt, ancestry: Ancestry, block_size: int, now: float) -> Access:
-    turns, pause, last = 1, -1.0, ancestry.last_access
+def _resumed(prompt: Prompt, ancestry: Ancestry) -> Access | None:
+    """Return the record of this same prompt, if its last attempt was refused or failed."""
+    last = ancestry.last_access
     is_same_prompt = last and ancestry.num_seen == len(prompt.hashes) == last.num_blocks
-    if last and is_same_prompt and last.is_interrupted and not prompt.follows:
-        return last
+    return last if last and is_same_prompt and last.is_interrupted and not prompt.follows else None
+
+
+def _new_access(num_tokens: int, ancestry: Ancestry, block_size: int, now: float) -> Access:
+    turns, pause, last, num_blocks = 1, -1.0, ancestry.last_access, num_tokens // block_size
     # A request is a return only if it reuses most of an earlier prompt, beyond a system prompt.
     if last and 2 * ancestry.num_seen > last.num_blocks and _is_own(ancestry):
         turns, pause = last.turns + 1, now - (now if last.ended is None else last.ended)
-    kind = kind_of(turns, prompt.num_tokens - ancestry.num_seen * block_size, pause)
-    return Access(turns, kind, len(prompt.hashes), len(prompt.hashes), 0 <= pause < DUE_SECONDS)
+    kind = kind_of(turns, num_tokens - ancestry.num_seen * block_size, pause)
+    return Access(turns, kind, num_blocks, num_blocks, 0 <= pause < DUE_SECONDS)
 
 
 def _is_own(ancestry: Ancestry) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cache.hashing import BlockHash, count_shared
+from cache.hashing import BlockHash
 from cache.slots import Slot
 
 Reason = Literal["continued", "similar", "free", "lru", "none"]
@@ -60,12 +60,7 @@ class SlotChooser:
         """Return the slots that share more than the common prefix, the closest first."""
         if len(prompt) <= num_common:
             return []
-        first_own = prompt[num_common]
-        related = [
-            (count_shared(prompt, slot.chain), slot)
-            for slot in slots
-            if len(slot.chain) > num_common and slot.chain[num_common] == first_own
-        ]
+        related = [(n, slot) for slot in slots if (n := slot.count_shared(prompt, num_common))]
         return sorted(related, key=lambda pair: (pair[0], pair[1].last_used), reverse=True)
 
     def _continues(self, slot: Slot, num_blocks: int, shared: int, num_common: int) -> bool:

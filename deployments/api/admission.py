@@ -21,7 +21,7 @@ MEMORY_PER_REPLICA = 128 * 2**20
 # Estimates, in bytes.
 BYTES_PER_REQUEST = 32 * 2**10
 BYTES_PER_CHOICE = 4 * 2**10
-BYTES_PER_TOKEN = 48  # of a prompt: an int in a list, and its share of a hash
+BYTES_PER_TOKEN = 48  # of a prompt: an int in a list at worst, and its share of a hash
 _BYTES_PER_PACKED_LOGPROB = 12
 _ORDINARY_REPLY_BYTES = 64 * 2**10  # An admitted request is never ended for this much.
 SLOW_CLIENT_SECONDS = 5.0

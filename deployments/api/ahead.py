@@ -27,9 +27,9 @@ def request_ahead(
     reasoning = answer.get("reasoning_content", "").strip()
     if text.startswith(last_text) and text.find(reasoning, len(last_text)) >= 0:
         return None  # The template has kept everything this time.
-    tokens = check_prompt(model.encode(text, add_special_tokens=False), model, "messages")
+    tokens = check_prompt(model.encode_prompt(text, last.salt), model, "messages")
     prompt, _ = model.answers.respell(tokens, last.salt)
-    hashes = model.hasher.hash(prompt[:-1], last.salt)  # The last token may merge with the words.
+    hashes = model.hash_prompt(prompt[:-1], last.salt)  # The last token may merge with the words.
     if len(prompt) >= model.max_context or count_shared(hashes, last.hashes) == len(hashes):
         return None
     prompt = prompt[: len(hashes) * model.hasher.block_size + 1]

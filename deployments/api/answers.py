@@ -8,15 +8,17 @@ An answer is filed under a hash of its salt and of its prompt up to the last add
 text can change the tokens before an added token, so every later prompt has that same start.
 """
 
-import hashlib
-import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from deployments.api.admission import checkpoint
+from deployments.api.lru import Lru
 from deployments.api.text import Spellings
+from deployments.api.token_cache import feed, salted
 
 MAX_BYTES = 64 * 2**20
 _MAX_ANSWERS = 128  # to one prompt
@@ -26,8 +28,13 @@ _BYTES_PER_ANSWER = 400  # beside its tokens
 Remember = Callable[[Sequence[int]], None]
 
 
+class RememberedAnswer(NamedTuple):
+    key: bytes
+    tokens: "array[int]"  # from the prompt's last added token on
+
+
 class RememberedAnswers:
-    """Safe to share between threads."""
+    """Any thread may respell, and one at a time may add."""
 
     def __init__(
         self,
@@ -36,41 +43,45 @@ class RememberedAnswers:
         special: Collection[int],
         max_bytes: int = MAX_BYTES,
     ) -> None:
-        self._spellings, self._added, self._special = spellings, frozenset(added), special
-        self._max_bytes = max_bytes
-        self._answers: OrderedDict[bytes, tuple[Sequence[int], ...]] = OrderedDict()
-        self._lock = threading.Lock()
-        self.num_bytes = 0
+        self._spellings, self._special = spellings, special
+        self._is_added = np.isin(np.arange(max(added, default=0) + 2), list(added))
+        self.kept = Lru(max_bytes, _size)
+        self.share: Callable[[RememberedAnswer], None] | None = None  # with the other ingresses
 
-    def respell(self, prompt: list[int], salt: str | None) -> tuple[list[int], Remember]:
+    def respell(self, prompt: "array[int]", salt: str | None) -> tuple["array[int]", Remember]:
         """Return the prompt with the model's own tokens, and a way to remember its answer."""
-        spelled: list[int] = []
+        spelled = array("I")
         done, start, key = 0, 0, b""
         for start, key in self._keys(prompt, salt):
-            if start >= done and (answers := self._look_up(key)):
+            if start >= done and (answers := self.kept.get(key)):
                 checkpoint()
                 matches = (self._match(answer, prompt, start) for answer in answers)
                 end, tokens = max(matches, key=lambda match: match[0])
-                spelled += [*prompt[done:start], *tokens]
+                spelled += prompt[done:start] + tokens
                 done = end
         spelled += prompt[done:]
         if not key or len(prompt) - start > _MAX_LEAD:
             return spelled, lambda _: None
         return spelled, partial(self._remember, key, prompt[start:])
 
-    def _keys(self, prompt: list[int], salt: str | None) -> Iterator[tuple[int, bytes]]:
-        """Yield the place after each added token, with a hash of all that comes before it."""
-        digest = hashlib.blake2b(hashlib.sha256(repr(salt).encode()).digest(), digest_size=16)
-        tokens, hashed = memoryview(array("I", prompt)), 0
-        for end in [at for at, token in enumerate(prompt, 1) if token in self._added]:
-            digest.update(tokens[hashed:end])
-            hashed = end
-            yield end, digest.digest()
+    def add(self, answer: RememberedAnswer) -> None:
+        if answer.tokens not in (before := self.kept.get(answer.key) or ()):
+            self.kept.put(answer.key, (*before[1 - _MAX_ANSWERS :], answer.tokens))
 
-    def _match(self, answer: Sequence[int], prompt: list[int], at: int) -> tuple[int, list[int]]:
+    def _keys(self, prompt: "array[int]", salt: str | None) -> Iterator[tuple[int, bytes]]:
+        """Yield the place after each added token, with a hash of all that comes before it."""
+        digest, tokens, hashed = salted(salt), memoryview(prompt), 0
+        is_added = self._is_added.take(np.frombuffer(prompt, np.uint32), mode="clip")
+        for end in (np.flatnonzero(is_added) + 1).tolist():
+            yield end, feed(digest, tokens[hashed:end]).digest()
+            hashed = end
+
+    def _match(
+        self, answer: "array[int]", prompt: "array[int]", at: int
+    ) -> tuple[int, "array[int]"]:
         """Return how far the prompt repeats an answer, and the answer's tokens for that part."""
-        if prompt[at : at + len(answer)] == (whole := list(answer)):
-            return at + len(answer), whole
+        if prompt[at : at + len(answer)] == answer:
+            return at + len(answer), answer
         matched = at, 0
         taken, ours, theirs = 0, b"", b""  # The bytes are those since both last ended a token.
         while (taken < len(answer) or ours) and at < len(prompt):
@@ -91,24 +102,13 @@ class RememberedAnswers:
                     break
             if ours == theirs:
                 matched, ours, theirs = (at, taken), b"", b""
-        return matched[0], whole[: matched[1]]
+        return matched[0], answer[: matched[1]]
 
-    def _look_up(self, key: bytes) -> tuple[Sequence[int], ...]:
-        with self._lock:
-            if key in self._answers:
-                self._answers.move_to_end(key)
-            return self._answers.get(key, ())
-
-    def _remember(self, key: bytes, lead: list[int], tokens: Sequence[int]) -> None:
-        answer = array("I", lead) + array("I", tokens)
-        with self._lock:
-            before = self._answers.pop(key, ())
-            kept = before if answer in before else (*before[1 - _MAX_ANSWERS :], answer)
-            self._answers[key] = kept
-            self.num_bytes += _size(kept) - _size(before)
-            while self.num_bytes > self._max_bytes:
-                self.num_bytes -= _size(self._answers.popitem(last=False)[1])
+    def _remember(self, key: bytes, lead: "array[int]", tokens: Sequence[int]) -> None:
+        self.add(answer := RememberedAnswer(key, lead + array("I", tokens)))
+        if self.share:
+            self.share(answer)
 
 
-def _size(answers: tuple[Sequence[int], ...]) -> int:
+def _size(answers: tuple["array[int]", ...]) -> int:
     return sum(_BYTES_PER_ANSWER + 4 * len(answer) for answer in answers)

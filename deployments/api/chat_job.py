@@ -70,7 +70,7 @@ def prepare_turn(
     may_end_early = not (options.min_tokens or options.ignore_eos)
     try:
         plan = plan_chat(conversation, model, streamed, may_end_early)
-        tokens = model.encode(plan.text, add_special_tokens=False)  # The template has written them.
+        tokens = model.encode_prompt(plan.text, options.cache_salt)
         prompt = check_prompt(tokens, model, "messages", min(limit, least_room))
     except ApiError as error:
         error.param = options.own_names.get(error.param, error.param)

@@ -2,9 +2,12 @@
 
 import random
 import secrets
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from deployments.api.admission import BYTES_PER_CHOICE, BYTES_PER_TOKEN, charge, checkpoint
 from deployments.api.answers import Remember
@@ -65,7 +68,7 @@ def without_prompt(
 
 def with_prompt(
     blank: Request,
-    prompt: list[int],
+    prompt: "array[int]",
     options: GenerationOptions,
     model: ServedModel,
     default_max_tokens: int,
@@ -82,23 +85,24 @@ def with_prompt(
     if options.min_tokens > limit:
         raise ApiError(f"The answer can have at most {limit} tokens.", "min_tokens")
     checkpoint()
-    hashes = model.hasher.hash(prompt, blank.salt)
+    hashes = model.hash_prompt(prompt, blank.salt)
     # An engine cannot run a prompt without making a token. With a limit of 0, it is dropped.
     return replace(blank, prompt=prompt, hashes=hashes, max_tokens=max(limit, 1))
 
 
 def check_prompt(
-    tokens: list[int] | None, model: ServedModel, param: str, needed: int = 1
-) -> list[int]:
+    tokens: Sequence[int] | None, model: ServedModel, param: str, needed: int = 1
+) -> "array[int]":
     """`tokens` is None for a text that was too long to count. The answer has `needed` tokens."""
     if tokens is None or len(tokens) >= model.max_context:
         count = None if tokens is None else len(tokens)
         raise ContextLengthError(param, model.max_context, count, needed)
     if not tokens:
         raise ApiError("The prompt has no tokens.", param)
-    check_tokens(tokens, model, param)
+    # An array is the tokenizer's, which may know more tokens than the model does.
+    check_tokens([int(np.max(tokens))] if isinstance(tokens, array) else tokens, model, param)
     charge(BYTES_PER_TOKEN * len(tokens))
-    return tokens
+    return array("I", tokens)
 
 
 def check_tokens(tokens: Collection[int], model: ServedModel, param: str) -> None:

@@ -1,5 +1,6 @@
 """What the API knows of a model: its name, its limits, and how text becomes tokens."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from cache.hashing import BlockHasher
+from cache.hashing import BlockHash, BlockHasher
 from deployments.api import windows
 from deployments.api.answers import RememberedAnswers
 from deployments.api.chat.escaping import Escaper
@@ -17,6 +18,7 @@ from deployments.api.chat.templates.history import OWN_MARKUP
 from deployments.api.errors import ApiError
 from deployments.api.generation import SamplingDefaults
 from deployments.api.text import Spellings
+from deployments.api.token_cache import MAX_BYTES, TokenCache
 from deployments.config import Settings
 from deployments.models.config import read_config, read_text_config
 from deployments.startup.tokenizer import load_tokenizer
@@ -42,6 +44,7 @@ class ServedModel:
     planner: ChatPlanner
     spellings: Spellings
     answers: RememberedAnswers
+    token_cache: TokenCache
     escape: Callable[[str], str]  # keeps untrusted text from becoming control tokens
     unescape: Callable[[str], str]
     sampling_defaults: dict[str, Any]
@@ -54,7 +57,9 @@ class ServedModel:
         """Its `max_context` is still to be set."""
         options = ChatOptions.read(settings)
         name, runs_code = settings.public_name, settings.runs_model_code
-        model = cls.load(model_dir, name, 0, settings.hasher, options, runs_code)
+        model = cls.load(
+            model_dir, name, 0, settings.hasher, options, runs_code, settings.token_cache
+        )
         return replace(
             model,
             aliases=tuple(settings.model_aliases),
@@ -71,6 +76,7 @@ class ServedModel:
         hasher: BlockHasher,
         options: ChatOptions | None = None,
         runs_code: bool = False,
+        cache_bytes: int = MAX_BYTES,
     ) -> "ServedModel":
         """Read a model's folder, or raise `ValueError`. Code in it runs only with `runs_code`."""
         options = options or ChatOptions()
@@ -96,6 +102,7 @@ class ServedModel:
         added = tokenizer.get_added_tokens_decoder()
         special = frozenset(token for token in added if added[token].special)
         spellings = Spellings(tokenizer)
+        markup = {t.content for n, t in added.items() if n in stop_tokens or t.content in template}
         return cls(
             name=name,
             max_context=max_context,
@@ -108,6 +115,7 @@ class ServedModel:
             planner=ChatPlanner(templater, vocab_size, stop_tokens, options.response_template),
             spellings=spellings,
             answers=RememberedAnswers(spellings, added, special),
+            token_cache=TokenCache(tokenizer, markup, cache_bytes),
             escape=escaper or str,
             unescape=escaper.undo if escaper else str,
             sampling_defaults=defaults.plain(),
@@ -132,6 +140,21 @@ class ServedModel:
         if len(text) > _MAX_CHARS_PER_TOKEN * self.max_tokenized:
             return None
         return windows.encode(self.tokenizer, text, add_special_tokens, room or self.max_context)
+
+    def encode_prompt(
+        self, text: str, salt: str, add_special_tokens: bool = False
+    ) -> "array[int] | None":
+        """As `encode` does, for a text that may be sent again with more at its end."""
+        if len(text) > _MAX_CHARS_PER_TOKEN * self.max_tokenized:
+            return None
+        tokens = self.token_cache.encode(text, salt, self.max_context)
+        if tokens is None or not add_special_tokens:
+            return tokens
+        before, after = windows.special_tokens(self.tokenizer)
+        return array("I", before) + tokens + array("I", after)
+
+    def hash_prompt(self, tokens: "array[int]", salt: str) -> list[BlockHash]:
+        return self.token_cache.hash(self.hasher, tokens, salt)
 
 
 def _listed(tokens: Any) -> list[int]:

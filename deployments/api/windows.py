@@ -54,7 +54,7 @@ def encode(
     if len(text) <= WINDOW:
         [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
-    tokens, after = _special_tokens(tokenizer) if add_special_tokens else ([], [])
+    tokens, after = special_tokens(tokenizer) if add_special_tokens else ([], [])
     for window, part in _parts(tokenizer, text):
         tokens += window.ids[part.start : part.stop]
         if len(tokens) > limit:
@@ -64,7 +64,7 @@ def encode(
 
 def token_starts(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     """Return the character at which each token begins. That is 0 for a token that was added."""
-    before, after = _special_tokens(tokenizer) if add_special_tokens else ([], [])
+    before, after = special_tokens(tokenizer) if add_special_tokens else ([], [])
     starts = [window.span(number)[0] for window, part in _parts(tokenizer, text) for number in part]
     return [0] * len(before) + starts + [0] * len(after)
 
@@ -101,7 +101,7 @@ def _describe(window: _Window, numbers: range) -> list[tuple[int, tuple[int, int
     return [(window.ids[number], window.span(number)) for number in numbers]
 
 
-def _special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """Return the tokens that the tokenizer puts before and after any text."""
     sample = tokenizer.encode("a")
     own = [n for n, sequence in enumerate(sample.sequence_ids) if sequence is not None]

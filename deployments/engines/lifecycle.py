@@ -3,6 +3,7 @@
 The server, the simulator and the tests all go through this, so they cannot differ in the order.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -100,7 +101,8 @@ class RequestLifecycle:
         self._announce_prefill(active)
         state, request, number = self._state, active.request, active.slot.number
         chain = list(request.hashes)
-        tokens = [*request.prompt, *active.output[:-1]]  # The last token has no KV.
+        tokens = array("I", request.prompt)
+        tokens.extend(active.output[:-1])  # The last token has no KV.
         state.hasher.extend(chain, tokens, request.salt)
         with state.lock:
             if number is not None:

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 
 from cache.bookkeeping import Bookkeeping
 from cache.chunks import ChunkPlanner, Peer, Restore
-from cache.events import Cleared, Source, Stored, Tier
+from cache.events import Event, Relisted, Removed, Source, Stored, Tier
 from cache.groups import KVLayout
 from cache.hashing import BlockHash, BlockHasher
+from cache.keys import checksums, in_buckets, shorten
 from cache.marks import MarkTable
 from cache.options import CacheOptions
 from cache.rates import RateMeter, Rates
-from cache.slots import SlotLeases, SlotTable
+from cache.slots import Slot, SlotLeases, SlotSummary, SlotTable
 from cache.tiers.copying import Copied
 from cache.tiers.interface import NoTiers, Tiers
 from deployments.protocol import Request
-from router.messages import Load, Update
+from router.messages import Load, Repair, Update
+
+_REPAIRED: tuple[Tier, ...] = "device", "ram"
 
 
 class ReplicaState:
@@ -157,21 +160,35 @@ class ReplicaState:
                 found[source] += num_blocks * self.planner.block_size
         return +found
 
-    def update(self, since: int | None, load: Load, now: float, repairs: bool = False) -> Update:
-        """Return the news for a router that has seen `since` events.
-
-        `repairs` also lists the device and RAM afresh. The disk may hold millions, and is left out.
-        """
+    def update(
+        self, since: int | None, load: Load, now: float, repair: Repair | None = None
+    ) -> Update:
+        """Return the news for a router that has seen `since` events."""
         with self.lock:
             events = None if since is None else self.log.since(since)
-            news = self.log.snapshot() if events is None else events
-            if repairs and events is not None:
-                listed = [
-                    e for e in self.log.snapshot() if isinstance(e, Stored) and e.tier != "disk"
-                ]
-                news += [*map(Cleared, dict.fromkeys(each.tier for each in listed)), *listed]
+            seq, is_snapshot = self.log.seq, events is None
+            present = self.log.snapshot() if is_snapshot or repair else []
             rates = self.rates.read(now)
             figures = rates, self.count_capacity(rates), self.slots.count_leases(now), now
             num_marked = max(table.count_blocks(now) for table in self.marks.values())
-            cache = self.planner, self.slots.count_warm(now), num_marked
-            return Update(self.log.seq, news, events is None, load, *figures, *cache)
+            cache = self.planner if is_snapshot else None, self.slots.count_warm(now), num_marked
+        news = list(map(_for_router, present if events is None else events))
+        sums = {}
+        for tier in _REPAIRED if repair else ():
+            listings = (each for each in present if isinstance(each, Stored) and each.tier == tier)
+            held = [block for each in listings for block in each.hashes]
+            sums[tier] = checksums(held)
+            if repair and (buckets := repair.buckets.get(tier)):
+                news.append(Relisted(tier, buckets, in_buckets(held, buckets)))
+        return Update(seq, news, is_snapshot, load, *figures, *cache, sums)
+
+
+def _for_router(event: Event) -> Event:
+    match event:
+        case Stored():
+            return Stored(event.tier, shorten(event.hashes))
+        case Removed():
+            return Removed(event.tier, shorten(event.hashes), event.evicted)
+        case Slot():
+            return SlotSummary.of(event)
+    return event

@@ -1,16 +1,19 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from prometheus_client.core import Metric
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.admission import MEMORY_PER_REPLICA, Budget
+from deployments.api.answers import RememberedAnswer
 from deployments.api.chat.summary import chat_facts
 from deployments.api.deadlines import Deadlines
 from deployments.api.jobs import Services
@@ -26,19 +29,21 @@ from deployments.ingress.admin import admin_routes
 from deployments.ingress.auth import Keys, protect
 from deployments.ingress.failover import Failover
 from deployments.ingress.fleet import Fleet
+from deployments.ingress.gossip import Gossip
 from deployments.ingress.listener import bind_port, listen
 from deployments.ingress.metrics import IngressMetrics
-from deployments.ingress.outlines import OutlineSender
 from deployments.ingress.recorder import Recorder
 from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.ingress.scrape import Scraper
 from deployments.ingress.siblings import Siblings
 from deployments.models.config import read_text_config
-from deployments.rpc.calls import PinnedCalls
-from deployments.rpc.control import ReplicaControl, count_wanted
+from deployments.rpc.calls import PinnedCalls, count_wanted
+from deployments.rpc.remote import RemoteReplica
+from deployments.rpc.wire import Address
 from deployments.startup.machine import count_cores, freeze_heap
 from deployments.startup.model_files import fetch_model
 from router import membership
+from router.messages import News
 
 _WANTED_SECONDS = 10  # A Serve file can change the number of replicas while the ingress runs.
 
@@ -52,14 +57,17 @@ class Ingress:
         keys = Keys(required=settings.key_variables)
         self._deadlines = Deadlines(settings.request_timeout_s, settings.send_timeout_s)
         metrics = IngressMetrics()
-        self._fleet = fleet = Fleet(settings, PinnedCalls(replicas), metrics)
-        siblings = Siblings(settings.ingresses)
+        num_ingresses = settings.ingresses or 1
+        siblings = Siblings(num_ingresses)
+        self._gossip = Gossip(siblings, num_ingresses)
+        metrics.siblings.set_function(lambda: self._gossip.num_listeners)
+        tell = self._gossip.tell if num_ingresses > 1 else None
+        self._fleet = fleet = Fleet(settings, metrics, PinnedCalls(replicas).wake, tell)
         self._scraper = Scraper(fleet, metrics, siblings)
         self._responses = ResponseStore(
-            settings.response_store // settings.ingresses, partial(siblings.ask_all, "ask_store")
+            settings.response_store // num_ingresses, partial(siblings.ask_all, "ask_store")
         )
-        sender = OutlineSender(siblings) if settings.ingresses > 1 else None
-        self._detector, self._rewrites = Detector(settings.outline_key, sender), Tally()
+        self._detector, self._rewrites = Detector(settings.outline_key, tell), Tally()
         loop = asyncio.get_running_loop()
         membership.follow(lambda actors: loop.call_soon_threadsafe(self._on_actors, actors))
         model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
@@ -72,6 +80,10 @@ class Ingress:
             asyncio.create_task(self._follow_wanted(replicas)),
             asyncio.create_task(self._learn_context(model)),
         ]
+        if tell:
+            self._answers, model.answers.share = model.answers, tell
+            host = ray.util.get_node_ip_address()
+            self._tasks.append(asyncio.create_task(self._gossip.run(host, self._hear)))
         while not (self._tasks[1].done() or fleet.is_healthy):  # With zero wanted, none will come.
             await asyncio.sleep(0.05)
         engine = Failover(fleet, metrics.failovers.inc)
@@ -97,8 +109,8 @@ class Ingress:
         protect(self._app, keys, self._deadlines)
         self._app.add_middleware(RefusalLog, count=metrics.refused)
         freeze_heap()
-        if isinstance(settings, LocalSettings) and settings.ingresses == 1:
-            listening = bind_port(settings.host, settings.port)
+        if isinstance(settings, LocalSettings):
+            listening = bind_port(settings.host, settings.port, is_shared=num_ingresses > 1)
             self._tasks.append(listen(self._app, listening, settings.request_timeout_s))
 
     async def drain(self, seconds: float) -> None:
@@ -119,9 +131,8 @@ class Ingress:
     async def ask_store(self, method: str, keys: list[bytes]) -> object:
         return getattr(self._responses, method)(keys)
 
-    async def take_outlines(self, outlines: list[Outline]) -> None:
-        for outline in outlines:
-            self._detector.recent.add(outline)
+    async def meet(self, other: Address) -> Address | None:
+        return await self._gossip.meet(other)
 
     async def own_rewrites(self) -> list[Row]:
         return self._rewrites.rows()
@@ -136,8 +147,16 @@ class Ingress:
             if self._recorder:
                 self._recorder.close()
 
+    def _hear(self, message: Outline | RememberedAnswer | News) -> None:
+        if isinstance(message, Outline):
+            self._detector.recent.add(message)
+        elif isinstance(message, RememberedAnswer):
+            self._answers.add(message)
+        else:
+            self._fleet.router.hear(message, time.monotonic())
+
     def _on_actors(self, actors: membership.Actors) -> None:
-        self._fleet.set_members({name: ReplicaControl(name, actors[name]) for name in actors})
+        self._fleet.set_members({name: RemoteReplica(name, actors[name]) for name in actors})
 
     async def _follow_wanted(self, replicas: DeploymentHandle[Any]) -> None:
         while True:

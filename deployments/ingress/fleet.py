@@ -5,8 +5,8 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,10 +27,9 @@ from deployments.protocol import (
     Start,
     UnavailableError,
 )
-from deployments.rpc.calls import PinnedCalls
-from deployments.rpc.control import ReplicaControl
-from deployments.rpc.relay import Relay
+from deployments.rpc.remote import RemoteReplica
 from router.index import ReplicaIndex
+from router.messages import News, Repair, Update
 from router.policy import Prompt, RoundRobin
 from router.pricing import Warmslot
 from router.router import Decision, Router
@@ -42,7 +41,7 @@ _POLL_TIMEOUT_SECONDS = 15
 _RETRY_SECONDS = 0.2
 _SILENT_SECONDS = 10
 _DRAINING_SILENT_SECONDS = 30  # It may be in a long prefill.
-_REPAIR_SECONDS = 5  # between two repairs of one replica, since each is large
+_REPAIR_SECONDS = 5  # between two repairs of one replica, since each reads all its keys
 _QUIET_REQUESTS = 8  # A replica with more is unlikely to be idle before a user has replied.
 
 
@@ -51,8 +50,7 @@ class Member:
     """One replica. Requests go to it while it answers, which is while the router has its index."""
 
     id: str
-    control: ReplicaControl
-    relay: Relay
+    remote: RemoteReplica
     description: dict[str, Any] = field(default_factory=dict)
     follower: asyncio.Task[None] | None = None  # polls it for as long as Ray lists it
     watchdog: asyncio.Task[None] | None = None  # ends its streams if it has stopped answering
@@ -62,13 +60,19 @@ class Member:
 
 
 class Fleet(Replicas):
-    def __init__(self, settings: Settings, calls: PinnedCalls, metrics: IngressMetrics) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: IngressMetrics,
+        start_one: Callable[[], Awaitable[None]],  # returns once any replica runs
+        tell: Callable[[News], None] | None = None,  # the other ingresses
+    ) -> None:
         self.router = Router(
             settings.block_size,
             settings.slot_prompt_similarity,
             RoundRobin() if settings.routing == "round-robin" else Warmslot(),
             pulls=settings.routing == "warmslot",
-            share=1 / settings.ingresses,
+            tell=tell,
         )
         self.holding = Holding(self.router, settings, metrics)
         self.members: dict[str, Member] = {}
@@ -78,7 +82,7 @@ class Fleet(Replicas):
         self._num_wanted = settings.replicas or 1
         self._max_queued = settings.max_queued
         self._was_complete = False
-        self._calls, self._id = calls, uuid.uuid4().hex
+        self._start_one, self._id = start_one, uuid.uuid4().hex
         self._metrics = metrics
         self._notices: set[asyncio.Task[None]] = set()  # The event loop would not keep them alive.
         metrics.replicas.labels("wanted").set(self._num_wanted)
@@ -99,15 +103,15 @@ class Fleet(Replicas):
         self._metrics.replicas.labels("wanted").set(num_replicas)
         self._was_complete |= len(self.router.replicas) >= num_replicas
 
-    def set_members(self, controls: Mapping[str, ReplicaControl]) -> None:
+    def set_members(self, remotes: Mapping[str, RemoteReplica]) -> None:
         for member in list(self.members.values()):
-            if member.follower and member.id not in controls:
+            if member.follower and member.id not in remotes:
                 member.follower.cancel()
                 member.follower = None
                 self._drop(member, "Serve has stopped it, or found it dead")
-        for name, control in controls.items():
+        for name, remote in remotes.items():
             if name not in self.members:
-                self.members[name] = Member(name, control, Relay(self._calls, name))
+                self.members[name] = Member(name, remote)
             member = self.members[name]
             member.follower = member.follower or asyncio.create_task(self._follow(member))
 
@@ -120,7 +124,7 @@ class Fleet(Replicas):
 
     async def wake(self) -> None:
         while not (self.router.replicas or self._num_wanted):
-            await self._calls.wake()
+            await self._start_one()
             await asyncio.sleep(_RETRY_SECONDS)  # The index follows a moment later.
 
     def check_room(self) -> None:
@@ -160,13 +164,16 @@ class Fleet(Replicas):
         try:
             if not (member := self.members.get(replica.id)):
                 raise GoneError(f"replica {replica.id} is gone")
-            async with aclosing(member.relay.generate(request, decision.proposal)) as stream:
-                async for delta in stream:
+            with member.remote.generate(request, decision.proposal) as deltas:
+                while True:
+                    delta = await deltas.get()
                     if delta.start and "stale" in delta.start.missed:
                         member.needs_repair = True
                     member.last_token = time.monotonic()
                     entry.saw(delta)
                     yield delta
+                    if delta.finish_reason:
+                        return
         except EngineError as error:
             entry.outcome = "failed"
             if isinstance(error, UnavailableError | OverloadedError):
@@ -192,15 +199,16 @@ class Fleet(Replicas):
         return replica is not None and replica.num_requests <= _QUIET_REQUESTS
 
     async def prefill_ahead(self, replica_id: str, request: Request, after: str) -> None:
-        await self._calls.call(replica_id, "prefill_ahead", request, after)
+        if replica_id in self.router.replicas:
+            await self.members[replica_id].remote.call("prefill_ahead", request, after)
 
     def end_lease(self, replica_id: str, request_id: str) -> None:
-        async def tell(control: ReplicaControl) -> None:
+        async def tell(remote: RemoteReplica) -> None:
             with suppress(EngineError):
-                await control.call("end_lease", request_id)
+                await remote.call("end_lease", request_id)
 
         if replica_id in self.router.replicas:
-            self._notices.add(task := asyncio.create_task(tell(self.members[replica_id].control)))
+            self._notices.add(task := asyncio.create_task(tell(self.members[replica_id].remote)))
             task.add_done_callback(self._notices.discard)
 
     async def clear(self) -> list[str]:
@@ -218,8 +226,8 @@ class Fleet(Replicas):
 
         async def ask(replica_id: str) -> None:
             with suppress(EngineError):
-                control = self.members[replica_id].control
-                answers[replica_id] = await control.call(method, *args, timeout=timeout)
+                remote = self.members[replica_id].remote
+                answers[replica_id] = await remote.call(method, *args, timeout=timeout)
 
         await asyncio.gather(*map(ask, self.router.replicas))
         return dict(sorted(answers.items()))
@@ -238,8 +246,8 @@ class Fleet(Replicas):
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow_while_it_answers(self, member: Member) -> None:
-        member.description = await member.control.call("describe")
-        knows_complete = await member.control.call("note_complete", False)
+        member.description = await member.remote.call("describe")
+        knows_complete = await member.remote.call("note_complete", False)
         self._was_complete |= knows_complete
         index = self.router.new_index(member.id)
         await self._poll(member, index)
@@ -247,21 +255,25 @@ class Fleet(Replicas):
         next_repair = 0.0
         while True:
             await asyncio.sleep(_POLL_PAUSE_SECONDS)
-            if repairs := member.needs_repair and time.monotonic() > next_repair:
-                member.needs_repair, next_repair = False, time.monotonic() + _REPAIR_SECONDS
-                self._metrics.repairs.inc()
             if self._was_complete and not knows_complete:
                 with suppress(SilentError):
-                    knows_complete = await member.control.call("note_complete", True)
-            await self._poll(member, index, repairs)
+                    knows_complete = await member.remote.call("note_complete", True)
+            if member.needs_repair and time.monotonic() > next_repair:
+                member.needs_repair, next_repair = False, time.monotonic() + _REPAIR_SECONDS
+                self._metrics.repairs.inc()
+                if wrong := index.compare(await self._poll(member, index, Repair())):
+                    await self._poll(member, index, Repair(wrong))
+            await self._poll(member, index)
 
-    async def _poll(self, member: Member, index: ReplicaIndex, repairs: bool = False) -> None:
+    async def _poll(
+        self, member: Member, index: ReplicaIndex, repair: Repair | None = None
+    ) -> Update:
         while True:
             began = time.monotonic()
             try:
                 held = self._id, len(self.holding) / max(1, len(self.router.replicas))
-                update = await member.control.call(
-                    "poll", index.seq, repairs, held, timeout=_POLL_TIMEOUT_SECONDS
+                update: Update = await member.remote.call(
+                    "poll", index.seq, repair, held, timeout=_POLL_TIMEOUT_SECONDS
                 )
             except SilentError:
                 if member.last_token < began:  # A replica that sends tokens is only busy.
@@ -269,11 +281,10 @@ class Fleet(Replicas):
             else:
                 index.apply(update, time.monotonic())
                 self.holding.notice()
-                return
+                return update
 
     def _admit(self, member: Member, index: ReplicaIndex) -> None:
         self.router.replicas[member.id] = index
-        member.relay = Relay(self._calls, member.id)
         member.needs_repair = member.is_silent = False
         self._was_complete |= len(self.router.replicas) >= self._num_wanted
         self.most_ready = max(self.most_ready, len(self.router.replicas))
@@ -293,11 +304,12 @@ class Fleet(Replicas):
         A replica that drains still sends tokens. One on a lost node never closes its streams.
         """
         seconds = _SILENT_SECONDS if member.follower else _DRAINING_SILENT_SECONDS
-        while member.id not in self.router.replicas and self._calls.cut_silent(member.id, seconds):
+        while member.id not in self.router.replicas and member.remote.cut_silent(seconds):
             await asyncio.sleep(1)
         member.watchdog = None
         if not member.follower:
             del self.members[member.id]
+            member.remote.close()
             if member.is_silent:  # Serve would give it minutes to drain, while it keeps its GPU.
                 logger.warning("Replica %s is frozen, and is killed", member.id)
-                member.control.kill()
+                member.remote.kill()

@@ -1,4 +1,4 @@
-"""On one machine the ingress answers HTTP itself: Serve's proxy would double a token's cost."""
+"""On one machine the ingresses answer HTTP themselves: a proxy would add to each token's cost."""
 
 import asyncio
 import socket
@@ -22,9 +22,10 @@ def current_request_id() -> str:
     return _request_id.get() or _get_serve_request_context().request_id
 
 
-def bind_port(host: str, port: int) -> socket.socket:
+def bind_port(host: str, port: int, is_shared: bool = False) -> socket.socket:
+    """Linux spreads the connections to a port that `is_shared` over those who listen on it."""
     family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-    listening = socket.create_server((host, port), family=family)
+    listening = socket.create_server((host, port), family=family, reuse_port=is_shared)
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listening
 

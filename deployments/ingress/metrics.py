@@ -35,7 +35,14 @@ class IngressMetrics(Metrics):
         )
         self.hold = self.histogram("hold_seconds", "How long each held request waited.", LATENCY)
         self.failovers = self.counter("failovers", "Requests moved because their replica failed.")
-        self.repairs = self.counter("index_repairs", "Snapshots fetched after a stale prediction.")
+        self.repairs = self.counter(
+            "index_repairs", "Checks of the index after a stale prediction."
+        )
+        self.siblings = Gauge(
+            "warmslot_sibling_ingresses",
+            "Others that it tells of requests.",
+            registry=self.registry,
+        )
         self.replicas = Gauge(
             "warmslot_replicas", "Replicas wanted and ready.", ["state"], registry=self.registry
         )

@@ -61,7 +61,7 @@ class Recorder:
         finally:
             if is_recorded:
                 prompt, hashes = request.prompt, request.hashes
-                tail = prompt[len(hashes) * self._hasher.block_size :]
+                tail = list(prompt[len(hashes) * self._hasher.block_size :])
                 end = output, time.time() - arrival, request.calls_tool(output)
                 self._enqueue(_Ended(arrival, len(prompt), hashes, request.salt, tail, *end))
 

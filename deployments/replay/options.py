@@ -17,8 +17,8 @@ MOST_SESSIONS = 10_000
 _NUMBER = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)([kmg]?)")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _LARGEST = 10**15
-_BOUNDS = {"sessions": MOST_SESSIONS, "duration_s": 7 * 24 * 3600, "jobs": 256}
-_COUNTS = ("replicas", "sessions", "max_running", "seed", "jobs")
+_BOUNDS = {"sessions": MOST_SESSIONS, "duration_s": 7 * 24 * 3600, "jobs": 256, "ingresses": 256}
+_COUNTS = ("replicas", "ingresses", "sessions", "max_running", "seed", "jobs")
 _WHOLE = (*_COUNTS, "cache_tokens", "ram_tokens", "disk_tokens", "max_batch_tokens", "kv_bytes")
 _MAY_BE_ZERO = (
     *("ram_tokens", "disk_tokens", "event_delay_s", "max_hold_s"),

@@ -71,7 +71,8 @@ class Runner:
 
 
 def _essence(scenario: Scenario) -> Scenario:
-    """A sweep of the limit on holding need not repeat the policies that ignore it."""
+    """A sweep of a setting need not repeat the policies that ignore it."""
+    scenario = scenario if scenario.policy == "warmslot" else replace(scenario, ingresses=1)
     return scenario if "admission" in scenario.parts else replace(scenario, max_hold_s=0)
 
 

@@ -78,6 +78,7 @@ def simulate_command(
         typer.Option("--equal-replicas", help="Give the baselines short-first, leases and pulls."),
     ] = False,
     replicas: Annotated[Several, _several("replicas", "How many.")] = None,
+    ingresses: Annotated[Several, _several("ingresses", "How many, for warmslot.")] = None,
     cache_tokens: Annotated[Several, _several("cache_tokens", "Of each replica.")] = None,
     ram_tokens: Annotated[Several, _several("ram_tokens", "Each one's RAM tier.")] = None,
     disk_tokens: Annotated[Several, _several("disk_tokens", "Each one's disk tier.")] = None,
@@ -150,6 +151,7 @@ def simulate_command(
     """Compare routing policies on a trace, or size a cluster for it. Numbers may be 500k or 1M."""
     sweeps = {
         "replicas": replicas,
+        "ingresses": ingresses,
         "cache_tokens": cache_tokens,
         "ram_tokens": ram_tokens,
         "disk_tokens": disk_tokens,

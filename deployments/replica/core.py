@@ -23,7 +23,7 @@ from deployments.protocol import Delta, EngineError, InvalidRequestError, Overlo
 from deployments.replica.ahead import PrefillAhead
 from deployments.replica.metrics import ReplicaMetrics
 from deployments.replica.tier_metrics import TierMetrics
-from router.messages import Load, Proposal, Update
+from router.messages import Load, Proposal, Repair, Update
 
 logger = logging.getLogger(__name__)
 
@@ -91,14 +91,15 @@ class ReplicaCore:
     def load(self) -> Load:
         return self.ahead.hide(self.engine.load())
 
-    async def poll(self, since: int | None, repairs: bool = False) -> Update:
+    async def poll(self, since: int | None, repair: Repair | None = None) -> Update:
         """Return the events after `since`, giving some a moment to happen if there are none."""
-        if since is not None and since >= self._last_urgent and not repairs:
+        if since is not None and since >= self._last_urgent and not repair:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _POLL_SECONDS)
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._news.wait()
         await self.engine.check_health()  # A failed poll stops the routing before Ray would.
         with self.state.lock:
-            return self.state.update(since, self.load(), time.monotonic(), repairs)
+            return self.state.update(since, self.load(), time.monotonic(), repair)
 
     def describe_slots(self) -> list[dict[str, object]]:
         now, asked = time.monotonic(), dict[str, float]()
@@ -197,4 +198,4 @@ def _fit(request: Request, max_context: int) -> Request:
         raise InvalidRequestError(f"This replica's maximum context length is {max_context} tokens.")
     if room <= len(request.output):
         raise EngineError(f"The answer has outgrown this replica's {max_context} tokens.")
-    return replace(request, max_tokens=min(request.max_tokens, room))
+    return replace(request, max_tokens=room) if room < request.max_tokens else request

@@ -1,15 +1,13 @@
-"""Calls to one named replica, over Serve's gRPC transport."""
+"""Calls through Serve: a replica's to its peers, and an ingress's about the replicas' number."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator
 from contextlib import suppress
 from contextvars import Context
-from dataclasses import dataclass
 from typing import Any
 
 from grpc import RpcError
 from ray.exceptions import RayError, RayTaskError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -18,23 +16,18 @@ from deployments.protocol import EngineError, SilentError, UnavailableError
 FAILURES = (RayError, RayServeException, RpcError, TimeoutError)
 
 
-@dataclass(slots=True)
-class _Stream:
-    replica_id: str
-    response: Any
-    last_heard: float
-
-
 class PinnedCalls:
     """Raises `EngineError` for any failure, and `UnavailableError` if the replica was not there."""
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle = handle.options(_by_reference=False)
         self._methods: dict[str, DeploymentHandle[Any]] = {}
-        self._streams: dict[int, _Stream] = {}
 
     async def call(self, replica_id: str, method: str, *args: object, timeout: float = 5) -> Any:
-        response = self._start(replica_id, method, args, stream=False)
+        if method not in self._methods:
+            self._methods[method] = self._handle.options(method_name=method)
+        # Calls made for one HTTP request share an id in its context, which hangs a custom router.
+        response: Any = Context().run(self._methods[method].remote, *args, replica_id=replica_id)
         try:
             async with asyncio.timeout(timeout):
                 return await response
@@ -45,21 +38,6 @@ class PinnedCalls:
             response.cancel()
             raise
 
-    async def stream(
-        self, replica_id: str, method: str, *args: object
-    ) -> AsyncGenerator[Any, None]:
-        response = self._start(replica_id, method, args, stream=True)
-        self._streams[id(response)] = stream = _Stream(replica_id, response, time.monotonic())
-        try:
-            async for item in response:
-                stream.last_heard = time.monotonic()
-                yield item
-        except FAILURES as error:
-            raise translate(error, replica_id) from None
-        finally:
-            del self._streams[id(response)]
-            response.cancel()
-
     async def wake(self) -> None:
         """Wait until any replica answers. If none runs, Serve sees this wait and starts one."""
         response: Any = Context().run(self._handle.options(method_name="wake").remote)
@@ -69,20 +47,19 @@ class PinnedCalls:
         finally:
             response.cancel()
 
-    def cut_silent(self, replica_id: str, seconds: float) -> bool:
-        """Fail a replica's streams if all have been silent so long, and say whether it has any."""
-        streams = [stream for stream in self._streams.values() if stream.replica_id == replica_id]
-        # Most streams are silent while the relay carries their tokens, so one that talks is enough.
-        if all(time.monotonic() - stream.last_heard > seconds for stream in streams):
-            for stream in streams:
-                stream.response.cancel()
-        return bool(streams)
 
-    def _start(self, replica_id: str, method: str, args: tuple[object, ...], stream: bool) -> Any:
-        if method not in self._methods:
-            self._methods[method] = self._handle.options(method_name=method, stream=stream)
-        # Calls made for one HTTP request share an id in its context, which hangs a custom router.
-        return Context().run(self._methods[method].remote, *args, replica_id=replica_id)
+async def count_wanted(replicas: DeploymentHandle[Any]) -> int | None:
+    """Return the fewest replicas that Serve keeps, which a Serve file may have overridden."""
+    client: Any = await asyncio.to_thread(_get_global_client)
+    try:
+        async with asyncio.timeout(10):
+            config = await client._controller.get_deployment_config.remote(replicas.deployment_id)
+    except FAILURES:
+        return None
+    if config is None:
+        return None
+    scaling = config.autoscaling_config
+    return int(scaling.min_replicas if scaling else config.num_replicas)
 
 
 def translate(error: Exception, replica_id: str) -> EngineError:

@@ -1,4 +1,4 @@
-"""How many replicas the load calls for. Serve's own count would include our relays and pulls."""
+"""How many replicas the load calls for. Serve's own count sees pulls, and no request."""
 
 from typing import Any
 

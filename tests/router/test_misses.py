@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cache.groups import KVLayout
 from cache.hashing import BlockHasher, count_held
+from cache.keys import shorten
 from deployments.replay.readers import read_trace
 from deployments.replay.simulation.scenario import Scenario
 from deployments.replay.simulation.simulator import simulate
@@ -109,7 +110,7 @@ def test_on_mooncakes_chats_few_evicted_tokens_are_called_new(monkeypatch):
     def compare(self, prompt, num_held, width):
         found, truth = (
             reach(self, prompt, num_held, width),
-            count_held(prompt, ever_evicted, num_held),
+            count_held(shorten(prompt), ever_evicted, num_held),
         )
         counts.update(evicted=truth - num_held, wrong=abs(truth - found))
         return found

@@ -1,6 +1,7 @@
 from collections import Counter
 
 from cache.events import Removed
+from cache.keys import shorten
 from tests.router.cluster import ToyCluster
 from tests.toy import letters
 
@@ -72,7 +73,9 @@ def test_a_gap_in_the_events_is_mended_by_a_snapshot():
     for _ in range(5000):
         replica.state.log.emit(Removed("device", []))
     cluster.deliver_events()
-    assert cluster.router.replicas["0"].device == set(replica.hasher.hash(letters("AB")))
+    assert cluster.router.replicas["0"].device.keys == set(
+        shorten(replica.hasher.hash(letters("AB")))
+    )
 
 
 def test_a_burst_spreads_even_if_its_questions_fill_no_block():

@@ -1,5 +1,8 @@
 import pytest
 
+from cache.hashing import BlockHasher
+from cache.slots import Slot, SlotSummary
+from router.slot_choice import SlotChooser
 from tests.router.cluster import ToyCluster
 from tests.toy import letters
 
@@ -28,7 +31,7 @@ def test_a_contained_prompt_renews_the_lease_without_shortening_it():
     [before, *_] = cluster.router.replicas["0"].slots
     choices(cluster, "AB")
     [after, *_] = cluster.router.replicas["0"].slots
-    assert after.chain == before.chain
+    assert after.keys == before.keys
     assert after.lease_end > before.lease_end
 
 
@@ -64,3 +67,28 @@ def test_requests_with_one_prefix_share_a_busy_slot_and_a_stranger_runs_without_
 def test_the_replica_corrects_a_proposal_that_was_overtaken():
     cluster = ToyCluster(1)
     assert [cluster.send(letters(word))[1].slot.number for word in ("AB", "CD", "EF")] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("block_size", [1, 4, 16])
+@pytest.mark.parametrize(
+    ("num_kept", "num_new", "reason"),
+    [
+        (20_300, 500, "continued"),
+        (19_984, 500, "continued"),
+        (19_950, 500, "similar"),
+        (12_345, 0, "continued"),
+        (15_000, 5000, "similar"),
+        (6000, 14_000, "free"),
+        (1000, 500, "free"),
+    ],
+)
+def test_a_summary_gives_the_choice_that_the_whole_chain_does(
+    block_size, num_kept, num_new, reason
+):
+    hasher, chooser = BlockHasher(block_size), SlotChooser(block_size, 0.5)
+    slot = Slot(0, hasher.hash(range(20_300)), 20_000 // block_size, lease_end=1)
+    prompt = hasher.hash([*range(num_kept), *[7] * num_new])
+    summary = SlotSummary.of(slot)
+    assert len(summary.keys) < 300
+    for each in slot, summary:
+        assert chooser.choose([each, Slot(1)], prompt, 1000 // block_size, 0).reason == reason

@@ -35,8 +35,9 @@ class Escaper:
             if len(token.content.strip()) > 1 and (token.special or token.content in template)
         ]
         names = [token.content for token in controls]
-        # It matches the first character of each name, also where names overlap.
-        self._starts = re.compile(f"(?={_any_of(names)})." if names else "(?!)", re.DOTALL)
+        self._any = re.compile(_any_of(names) if names else "(?!)")
+        # It matches the first character of each name, also where names overlap, and is far slower.
+        self._starts = re.compile(f"(?={self._any.pattern}).", re.DOTALL)
         own: Any = tokenizer.normalizer
         is_sequence = isinstance(tokenizer.normalizer, normalizers.Sequence)
         steps = list(own) if is_sequence else [own] if own else []
@@ -44,7 +45,7 @@ class Escaper:
         _match_before_normalising(tokenizer, [token for token in controls if token.normalized])
 
     def __call__(self, text: str) -> str:
-        return self._starts.sub(rf"\g<0>{self._mark}", text)
+        return self._starts.sub(rf"\g<0>{self._mark}", text) if self._any.search(text) else text
 
     def undo(self, text: str) -> str:
         return text.replace(self._mark, "")
@@ -61,10 +62,10 @@ def escape_message(message: dict[str, Any], escape: Callable[[str], str]) -> dic
 
 def _escape_call(call: dict[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
     arguments = call["function"].get("arguments", "{}")
-    with suppress(ValueError, RecursionError):  # JSON can spell any character as an escape.
-        plain = json.dumps(json.loads(arguments), ensure_ascii=False)
-        if "\\" in arguments and escape(plain) != plain:
-            arguments = plain
+    if "\\" in arguments:  # JSON can spell any character as an escape.
+        with suppress(ValueError, RecursionError):
+            plain = json.dumps(json.loads(arguments), ensure_ascii=False)
+            arguments = plain if escape(plain) != plain else arguments
     return call | {"function": call["function"] | {"arguments": escape(arguments)}}
 
 

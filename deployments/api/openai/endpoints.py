@@ -1,5 +1,6 @@
 """What differs between the chat and the completions route."""
 
+from array import array
 from dataclasses import replace
 from typing import Any
 
@@ -99,8 +100,10 @@ def _completion_requests(
     return [with_prompt(blank, each, body, model, DEFAULT_COMPLETION_TOKENS) for each in prompts]
 
 
-def _tokenise(prompt: Prompt, body: CompletionBody, model: ServedModel) -> list[int]:
-    tokens = model.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
+def _tokenise(prompt: Prompt, body: CompletionBody, model: ServedModel) -> "array[int]":
+    if not isinstance(prompt, str):
+        return check_prompt(prompt, model, "prompt")
+    tokens = model.encode_prompt(prompt, body.cache_salt, body.add_special_tokens)
     return check_prompt(tokens, model, "prompt")
 
 
@@ -108,7 +111,7 @@ def _echo(given: Prompt, request: Request, body: CompletionBody, model: ServedMo
     charge(BYTES_PER_TOKEN * len(request.prompt))
     if isinstance(given, str):
         starts = token_starts(model.tokenizer, given, body.add_special_tokens)
-        return Echo(given, request.prompt, starts)
+        return Echo(given, list(request.prompt), starts)
     detokenizer, text, offsets = Detokenizer(model.tokenizer, (), mid_text=False), "", []
     for token in given:
         checkpoint()

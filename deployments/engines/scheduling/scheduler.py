@@ -1,5 +1,6 @@
 """Decides what each step computes: one token budget, admission and preemption. No tensors."""
 
+from array import array
 from bisect import insort
 from collections import abc
 from dataclasses import dataclass
@@ -64,7 +65,8 @@ class Scheduler:
         if request.id in self._sequences:
             raise EngineError(f"request {request.id} is already here")
         rank = self._queue_time(request, now), next(self._arrivals)
-        tokens, hashes = [*request.prompt, *request.output], list(request.hashes)
+        tokens, hashes = array("I", request.prompt), list(request.hashes)
+        tokens.extend(request.output)
         if request.output:
             self._state.hasher.extend(hashes, tokens, request.salt)
         sequence = Sequence(request, rank, tokens, hashes)
@@ -288,10 +290,11 @@ class Scheduler:
 
     def _span(self, sequence: Sequence, budget: int) -> Span:
         start = sequence.num_computed
-        tokens = sequence.tokens[start : start + budget]
+        tokens = sequence.tokens[start : start + budget].tolist()
         samples = budget >= sequence.num_pending
-        targets = sequence.tokens[start + 1 : start + 1 + budget] if sequence.is_scoring else ()
-        span = Span(sequence.request, tokens, start, sequence.blocks, samples, targets)
+        span = Span(sequence.request, tokens, start, sequence.blocks, samples)
+        if sequence.is_scoring:
+            span.targets = sequence.tokens[start + 1 : start + 1 + budget].tolist()
         if self.states.groups and len(tokens) > 1:
             # Others may be waiting for a part of its prompt, and will need the state there.
             for other in self.waiting[: self._limits.max_running]:

@@ -1,5 +1,6 @@
 """A request's progress inside the scheduler."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from cache.events import Source
@@ -12,7 +13,7 @@ from router.misses import Lookup
 class Sequence:
     request: Request
     rank: tuple[float, int]  # the lowest is served first and preempted last
-    tokens: list[int]  # the prompt, then the output
+    tokens: "array[int]"  # the prompt, then the output
     hashes: list[BlockHash]
     blocks: list[int] = field(default_factory=list)
     # Tokens with committed KV. This one counter governs hashing, events and saves.
@@ -53,5 +54,5 @@ class Sequence:
         if not request.stop_tokens.isdisjoint(delta.tokens):
             end = next(n for n, token in enumerate(tokens, 1) if token in request.stop_tokens)
             delta = Delta(tokens[:end], "stop")
-        self.tokens += delta.tokens
+        self.tokens.extend(delta.tokens)
         return delta

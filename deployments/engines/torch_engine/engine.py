@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -148,6 +149,8 @@ class TorchEngine:
         self._compilers.shutdown(wait=False, cancel_futures=True)
 
     def _make_processors(self, request: Request) -> list[LogitsProcessor]:
+        if self._has_custom:  # They have been promised a list.
+            request = replace(request, prompt=list(request.prompt))
         made = [factory(request) for factory in self._factories]
         processors = built_in(request) + [processor for processor in made if processor is not None]
         for token in request.output:

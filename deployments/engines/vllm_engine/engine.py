@@ -85,7 +85,7 @@ class VllmEngine:
             progress = mirror.requests[request.id] = Progress(request, num_left)
         try:
             outputs = self._llm.generate(
-                tokens_input(request.prompt, cache_salt=request.salt or None),
+                tokens_input(list(request.prompt), cache_salt=request.salt or None),
                 sampling_params(request, ticket),
                 request.id,
                 priority=int(1000 * virtual_arrival(request, arrival, seconds)),
@@ -200,7 +200,7 @@ async def _end_prefill(progress: Progress, output: Any, num_available: int) -> P
         return PrefillReport(found, progress.lookup)
     rows, num_top = output.prompt_logprobs[1:], request.logprobs or 0
     logprobs = await asyncio.to_thread(
-        PackedLogprobs, read_logprobs(request.prompt[1:], rows, num_top)
+        PackedLogprobs, read_logprobs(list(request.prompt[1:]), rows, num_top)
     )
     return PrefillReport(found, Lookup(num_available), logprobs)  # vLLM passed over every cache.
 

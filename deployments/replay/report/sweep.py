@@ -102,8 +102,8 @@ def _applies(name: str, run: Run) -> bool:
             return "pulls" in scenario.parts or bool(scenario.ram_tokens or scenario.disk_tokens)
         case "max_hold_s":
             return "admission" in scenario.parts
-        case "speedup":
-            return scenario.speedup != 1
+        case "speedup" | "ingresses":
+            return bool(run.settings[name] != 1)
     return name not in _SILENT_IF_OFF or bool(run.settings[name])
 
 

@@ -1,5 +1,7 @@
-"""The real router before simulated replicas, on a virtual clock."""
+"""The real routers before simulated replicas, on a virtual clock."""
 
+import random
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,16 +14,18 @@ from deployments.engines.scheduling.scheduler import Limits
 from deployments.protocol import Delta, Request, Start
 from deployments.replay.report.summary import Sample
 from deployments.replay.simulation.clock import Clock
-from deployments.replay.simulation.contender import Contender
+from deployments.replay.simulation.contender import Contender, Gate
 from deployments.replay.simulation.replica import TOKEN, SimulatedReplica
 from deployments.replay.simulation.scenario import Scenario
 from deployments.replay.simulation.traffic import Turn
+from router.messages import News
 from router.policy import Prompt
 from router.router import Decision, Router
 
 # The router remembers so many blocks. With larger ones than a server has, it must keep fewer.
 _SERVED_BLOCK_SIZE = 16
 _POLL_SECONDS = 1  # A replica answers at least so often, even if nothing has happened.
+_GOSSIP_SECONDS = 0.005  # from one ingress to the others
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,15 @@ class _TraceHasher(BlockHasher):
         hashes += self.chains[salt][len(hashes) : len(tokens) // self.block_size]
 
 
+@dataclass(eq=False, slots=True)
+class _Ingress:
+    router: Router
+    gate: Gate
+
+
 @dataclass(slots=True)
 class _Pending:
+    ingress: _Ingress
     turn: Turn
     request: Request
     arrival: float
@@ -64,15 +75,20 @@ class Cluster:
             short_first="short-first" in parts,
             overtakes=scenario.overtakes,
         )
-        self._router = Router(
-            block_size,
-            options.slot_prompt_similarity,
-            contender.policy,
-            pulls="pulls" in parts,
-            learns={"leases", "learning"} <= parts,
-            horizon=min(1, _SERVED_BLOCK_SIZE / block_size),
-        )
-        self._gate = contender.gate(self._router, scenario.max_hold_s * ("admission" in parts))
+        self._ingresses: list[_Ingress] = []
+        for number in range(scenario.ingresses if scenario.policy == "warmslot" else 1):
+            router = Router(
+                block_size,
+                options.slot_prompt_similarity,
+                contender.policy,
+                pulls="pulls" in parts,
+                learns={"leases", "learning"} <= parts,
+                tell=partial(self._tell, number),
+                horizon=min(1, _SERVED_BLOCK_SIZE / block_size),
+            )
+            gate = contender.gate(router, scenario.max_hold_s * ("admission" in parts))
+            self._ingresses.append(_Ingress(router, gate))
+        self._balancer = random.Random(scenario.seed)
         self._contender = contender
         self._hasher, self._names = _TraceHasher(block_size), map(str, count())
         self._pending: dict[str, _Pending] = {}
@@ -91,7 +107,8 @@ class Cluster:
                 on_delta=self._hear,
                 on_change=partial(self._notice, name),
             )
-            self._router.replicas[name] = self._router.new_index(name)
+            for ingress in self._ingresses:
+                ingress.router.replicas[name] = ingress.router.new_index(name)
             self._report(name)
 
     def send(self, turn: Turn) -> None:
@@ -99,39 +116,48 @@ class Cluster:
         hashes = list(traced.hashes)
         self._hasher.chains[name] = [*hashes, *traced.answer_hashes]
         marker = (TOKEN,) if traced.calls_tool else ()
-        prompt = [TOKEN] * traced.num_tokens
+        prompt = array("I", [TOKEN]) * traced.num_tokens
         request = Request(name, prompt, hashes, traced.num_output, salt=name, call_marker=marker)
         if traced.keep_s:
             request = replace(request, marks=(Mark(traced.keep_s),))
-        self._pending[name] = _Pending(turn, request, now)
+        ingress = self._balancer.choice(self._ingresses)
+        self._pending[name] = _Pending(ingress, turn, request, now)
         self._contender.arrived(name, turn, now)
-        self._submit(self._gate.offer(Prompt(name, hashes, traced.num_tokens), now))
+        self._submit(ingress.gate.offer(Prompt(name, hashes, traced.num_tokens), now))
 
     def _submit(self, decisions: list[Decision]) -> None:
         for decision in decisions:
             pending = self._pending[decision.prompt.request_id]
             pending.decision, pending.held = decision, self._clock.now - pending.arrival
             self._replicas[decision.chosen.replica.id].submit(pending.request, decision.proposal)
-        if self._gate.held and not self._is_reviewing:
+        deadlines = [each.gate.deadline for each in self._ingresses if each.gate.held]
+        if deadlines and not self._is_reviewing:
             self._is_reviewing = True
-            self._clock.at(min(self._clock.now + _POLL_SECONDS, self._gate.deadline), self._review)
+            self._clock.at(min(self._clock.now + _POLL_SECONDS, *deadlines), self._review)
 
     def _review(self) -> None:
         self._is_reviewing = False
         for name in self._replicas:
             self._notice(name)
-        self._submit(self._gate.review(self._clock.now))
+        for ingress in self._ingresses:
+            self._submit(ingress.gate.review(self._clock.now))
+
+    def _tell(self, sender: int, news: News) -> None:
+        heard = self._clock.now + _GOSSIP_SECONDS
+        for number, ingress in enumerate(self._ingresses):
+            if number != sender:
+                self._clock.at(heard, partial(ingress.router.hear, news, heard))
 
     def _hear(self, name: str, delta: Delta) -> None:
         pending, now = self._pending[name], self._clock.now
-        decision, request = pending.decision, pending.request
+        decision, request, router = pending.decision, pending.request, pending.ingress.router
         assert decision
         if delta.start:
-            self._router.prefilled(decision)
+            router.prefilled(decision)
             pending.ttft, pending.start = now - pending.arrival, delta.start
         if delta.finish_reason:
             num_output = request.max_tokens
-            self._router.ended(decision, num_output, request.ending([TOKEN] * num_output), now)
+            router.ended(decision, num_output, request.ending([TOKEN] * num_output), now)
             times = pending.arrival, pending.ttft, now - pending.arrival
             start = pending.start
             assert start
@@ -150,8 +176,12 @@ class Cluster:
 
     def _report(self, name: str) -> None:
         self._unreported.discard(name)
-        replica, index, now = self._replicas[name], self._router.replicas[name], self._clock.now
-        num_before = index.num_requests
-        index.apply(replica.state.update(index.seq, replica.load(), now), now)
-        if self._gate.held and index.num_requests < num_before:
-            self._submit(self._gate.review(now))
+        replica, now = self._replicas[name], self._clock.now
+        first = self._ingresses[0].router.replicas[name]
+        update = replica.state.update(first.seq, replica.load(), now)
+        for ingress in self._ingresses:
+            index = ingress.router.replicas[name]
+            num_before = index.num_requests
+            index.apply(update, now)
+            if ingress.gate.held and index.num_requests < num_before:
+                self._submit(ingress.gate.review(now))

@@ -20,6 +20,7 @@ PARTS = (*REPLICA_PARTS, "admission")
 class Scenario:
     policy: str = "warmslot"
     replicas: int = 8
+    ingresses: int = 1  # for `warmslot`. Each request goes to one at random.
     cache_tokens: int = 500_000  # this and the tiers are for each replica
     ram_tokens: int = 0
     disk_tokens: int = 0

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from cache.keys import shorten
 from cache.tiers import disk
 from cache.tiers.chunk_file import HEADER_BYTES, DamagedChunkError, read_chunk, write_chunk
 from router.index import ReplicaIndex
@@ -35,13 +36,13 @@ def indexed(replica):
     replica.store.disk.flush()
     index = ReplicaIndex("replica")
     index.apply(replica.state.update(None, replica.scheduler.load(), 0), 0)
-    return index.disk
+    return index.disk.keys
 
 
 def test_a_restart_finds_the_chunks_and_tells_the_router(start, tmp_path):
     start().run(letters("ABC"))
     again = start()
-    assert indexed(again) == set(again.hasher.hash(letters("ABC")))
+    assert indexed(again) == set(shorten(again.hasher.hash(letters("ABC"))))
     assert again.found(letters("ABCD")) == {"disk": 48}
     assert again.metric("kv_saves_total", tier="disk") == 1
     assert {stat.S_IMODE(path.stat().st_mode) for path in files_in(tmp_path)} == {0o600}
@@ -61,11 +62,11 @@ def test_the_folder_keeps_to_its_limit_over_restarts(start, tmp_path):
 def test_a_shared_folder_has_one_limit_and_an_eviction_is_news_to_all(start, tmp_path):
     first, second = start(4), start(4)
     first.run(letters("ABCD"))
-    assert indexed(second) == set(first.hasher.hash(letters("ABCD")))
+    assert indexed(second) == set(shorten(first.hasher.hash(letters("ABCD"))))
     second.now += 1
     second.run(letters("xy"))
     kept = {*first.hasher.hash(letters("AB")), *first.hasher.hash(letters("xy"))}
-    assert indexed(first) == indexed(second) == kept
+    assert indexed(first) == indexed(second) == set(shorten(kept))
     assert [r.metric("kv_evictions_total", tier="disk") for r in (first, second)] == [0, 2]
 
 
@@ -164,4 +165,4 @@ def test_evicting_another_models_chunk_leaves_ours_of_the_same_prompt_indexed(st
         replica.run(letters(word))
         index.apply(replica.state.update(index.seq, replica.scheduler.load(), 0), 0)
     assert not foreign.exists()
-    assert index.disk == {key, *replica.hasher.hash(letters("B"))}
+    assert index.disk.keys == set(shorten([key, *replica.hasher.hash(letters("B"))]))

@@ -37,7 +37,7 @@ class ScriptedEngine:
         self.group, self.then = group, then
 
     def generate(self, request):
-        self.requests.append(request)
+        self.requests.append(replace(request, prompt=list(request.prompt)))
         self.streams.append(self._run(request))
         return self.streams[-1]
 

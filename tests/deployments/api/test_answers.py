@@ -1,5 +1,7 @@
 """An answer that comes back is given the tokens that the model wrote it in."""
 
+from array import array
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +13,7 @@ IM_END = 2
 
 
 def encode(model, *parts):
-    return [token for part in parts for token in model.tokenizer.encode(part).ids]
+    return array("I", [token for part in parts for token in model.tokenizer.encode(part).ids])
 
 
 def memory(model, **options):
@@ -37,7 +39,7 @@ async def test_a_later_prompt_repeats_the_models_tokens(http, engine, model, par
     await ask(http, CHAT, messages=messages[:3], cache_salt="another")
     first, second, third, foreign = (request.prompt for request in engine.requests)
     for earlier, later in ((first, second), (second, third)):
-        expected = earlier + answer[:num_kept]
+        expected = [*earlier, *answer[:num_kept]]
         assert later[: len(expected)] == expected
     assert foreign != second
     assert model.tokenizer.decode(foreign, False) == model.tokenizer.decode(second, False)
@@ -50,6 +52,13 @@ def test_a_control_token_is_never_exchanged_for_its_spelling(model):
     assert answers.respell(later, None)[0] == later
 
 
+def test_an_answer_is_shared_with_another_ingress(model):
+    here, there, odd = memory(model), memory(model), encode(model, "wea", "ther")
+    here.share, prompt = there.add, encode(model, "<|im_start|>")
+    here.respell(prompt, None)[1](odd)
+    assert there.respell(prompt + encode(model, "weather."), None)[0][1:-1] == odd
+
+
 def test_the_answers_used_longest_ago_are_forgotten(model):
     answers, odd = memory(model, max_bytes=2000), encode(model, "wea", "ther")
     prompts = [encode(model, f"{number}<|im_start|>") for number in range(20)]
@@ -59,7 +68,7 @@ def test_the_answers_used_longest_ago_are_forgotten(model):
 
     for prompt in prompts:
         answers.respell(prompt, None)[1](odd)
-        assert is_remembered(prompts[0]) and answers.num_bytes <= 2000
+        assert is_remembered(prompts[0]) and answers.kept.num_bytes <= 2000
     assert is_remembered(prompts[-1]) and not is_remembered(prompts[1])
 
 
@@ -73,5 +82,5 @@ def test_the_text_never_changes(model, written, back):
         answers.respell(encode(model, prompt), None)[1](encode(model, *parts))
     text = prompt + "".join((written or [[]])[0] + back)
     tokens = answers.respell(encode(model, text), None)[0]
-    assert model.tokenizer.decode(tokens, False) == text
+    assert model.tokenizer.decode(list(tokens), False) == text
     assert tokens.count(IM_END) == text.count("<|im_end|>")

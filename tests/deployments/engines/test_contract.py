@@ -264,7 +264,8 @@ async def test_a_salt_separates_every_tier(replica):
         return count
 
     assert [await cached(salt) for salt in ("a", "b", "", "a")] == [0, 0, 0, 32]
-    assert set(HASHER.hash([5] * 40, "b")) <= replica.index().device & replica.index().ram
+    index = replica.index()
+    assert all(key in index.device and key in index.ram for key in HASHER.hash([5] * 40, "b"))
     await replica.engine.clear()
     assert [await cached(salt) for salt in ("c", "b")] == [0, 32]
 

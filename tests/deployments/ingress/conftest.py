@@ -23,8 +23,8 @@ def calls():
 
 
 @pytest.fixture
-def controls():
-    return {name: Control() for name in "ab"}
+def controls(calls):
+    return {name: Control(name, calls) for name in "ab"}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ async def new_fleet(calls, monkeypatch):
 
     async def start(controls, **changes):
         settings = Settings(replicas=2, max_queued=4, **changes)
-        fleets.append(fleet := Fleet(settings, calls, IngressMetrics()))
+        fleets.append(fleet := Fleet(settings, IngressMetrics(), calls.wake))
         fleet.set_members(controls)
         await eventually(lambda: fleet.ready() == controls.keys())
         return fleet

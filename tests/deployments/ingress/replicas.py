@@ -1,6 +1,8 @@
 """Toy replicas in place of Ray's, as a fleet calls them."""
 
 import asyncio
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 from deployments.protocol import Delta
 from router.messages import Load
@@ -14,9 +16,10 @@ async def eventually(condition):
 
 
 class Control:
-    """A replica's end of the control calls. A test decides what goes wrong with them."""
+    """Stands for a `RemoteReplica`. A test decides what goes wrong with its calls."""
 
-    def __init__(self):
+    def __init__(self, name, calls):
+        self._name, self._calls = name, calls
         self.state, self.load, self.updates = ToyReplica().state, Load(), []
         self.error = None
         self.before_failing = lambda: asyncio.sleep(0)
@@ -39,6 +42,18 @@ class Control:
             return self.updates[-1]
         return {"max_context": 99, "engine": "torch", "max_running": 8, "max_batch_tokens": 256}
 
+    @contextmanager
+    def generate(self, request, proposal):
+        self._calls.sent.append((self._name, request))
+        yield SimpleNamespace(get=lambda: self._calls.next_delta(self._name))
+
+    def cut_silent(self, seconds):
+        self._calls.cut.append(self._name)
+        return False
+
+    def close(self):
+        pass
+
     def kill(self):
         self.is_killed = True
 
@@ -50,15 +65,10 @@ class Calls:
         self.queues = {name: asyncio.Queue() for name in "ab"}
         self.sent, self.cut, self.num_wakes = [], [], 0
 
-    async def stream(self, replica_id, method, request, *args):
-        self.sent.append((replica_id, request))
-        while isinstance(item := await self.queues[replica_id].get(), Delta):
-            yield item
+    async def next_delta(self, replica_id):
+        if isinstance(item := await self.queues[replica_id].get(), Delta):
+            return item
         raise item
-
-    def cut_silent(self, replica_id, seconds):
-        self.cut.append(replica_id)
-        return False
 
     async def wake(self):
         self.num_wakes += 1

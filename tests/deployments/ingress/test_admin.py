@@ -26,7 +26,7 @@ def serve(app, new_fleet, deadlines):
 
 
 def having_run(steps):
-    control = Control()
+    control = Control("", None)
     for step in steps:
         control.state.rates.stepped(*step)
     return control
@@ -40,7 +40,7 @@ async def opened(http, folder):
 async def test_the_profile_is_the_middle_replicas_and_the_simulator_opens_it(serve, tmp_path):
     profiles = [replace(KNOWN, token_s=factor * KNOWN.token_s) for factor in (9, 0.5, 1)]
     controls = [having_run(timed_steps(profile, 0, noise=0)[:100]) for profile in profiles]
-    found = await opened(await serve(*controls, Control()), tmp_path)
+    found = await opened(await serve(*controls, Control("", None)), tmp_path)
     assert astuple(found.profile) == pytest.approx(astuple(KNOWN), rel=0.05, abs=0)
     assert (found.engine, found.max_running, found.max_batch_tokens) == ("torch", 8, 256)
 

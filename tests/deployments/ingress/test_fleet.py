@@ -7,6 +7,7 @@ import pytest
 
 from cache.events import Stored
 from cache.hashing import BlockHasher
+from cache.keys import shorten
 from deployments.config import Settings
 from deployments.ingress.deployment import _budget_limits
 from deployments.ingress.failover import Failover
@@ -44,7 +45,7 @@ async def test_health_waits_for_all_replicas_once_even_over_a_restart(new_fleet,
 
 
 async def test_a_new_replica_that_answers_late_does_not_undo_what_another_knew(calls, controls):
-    fleet = Fleet(Settings(replicas=3), calls, IngressMetrics())
+    fleet = Fleet(Settings(replicas=3), IngressMetrics(), calls.wake)
     controls["a"].was_complete = True
 
     async def answer_late(method):
@@ -57,25 +58,29 @@ async def test_a_new_replica_that_answers_late_does_not_undo_what_another_knew(c
     fleet.close()
 
 
-async def test_losing_a_replica_takes_no_memory_from_running_requests(new_fleet, controls):
-    fleet = await new_fleet(controls | {"c": Control()})
+async def test_losing_a_replica_takes_no_memory_from_running_requests(new_fleet, controls, calls):
+    fleet = await new_fleet(controls | {"c": Control("c", calls)})
     memory, further_choices = _budget_limits(Settings(), fleet)
     assert (memory(), further_choices()) == (384 * 2**20, 384)
     fleet.set_members(controls)
     assert (memory(), further_choices()) == (384 * 2**20, 256)
 
 
-async def test_a_stale_prediction_is_repaired_without_listing_the_disk(new_fleet, controls, calls):
-    control = controls["a"]
-    control.state.log.sources.append(lambda: [Stored("disk", [b"on disk"])])
+async def test_a_stale_prediction_is_repaired_by_listing_only_what_is_wrong(
+    new_fleet, controls, calls
+):
+    control, held = controls["a"], BlockHasher(1).hash(range(6400))
+    control.state.log.sources.append(lambda: [Stored("disk", held), Stored("device", held)])
     fleet = await new_fleet({"a": control})
-    index = fleet.router.replicas["a"]
-    index.device.add(b"never there")
+    index, right = fleet.router.replicas["a"], set(shorten(held))
+    index.device.keys ^= {b"invented", held[7][:8]}
+    index.ram.keys.add(b"invented")
     calls.queues["a"].put_nowait(Delta([7], "length", Start({}, missed={"stale": 16})))
     await collect(fleet)
-    await eventually(lambda: not index.device)
+    await eventually(lambda: (index.device.keys, index.ram.keys) == (right, set()))
     later = [event for update in control.updates[1:] for event in update.events]
-    assert (index.disk, {event.tier for event in later}) == ({b"on disk"}, {"device", "ram"})
+    assert (index.disk.keys, {event.tier for event in later}) == (right, {"device", "ram"})
+    assert sum(len(event.hashes) for event in later) < 300
 
 
 async def test_serves_own_number_of_replicas_is_the_one_to_wait_for(new_fleet, controls):

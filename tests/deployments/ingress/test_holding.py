@@ -26,12 +26,10 @@ class Answering(Calls):
 
     error = None
 
-    async def stream(self, replica_id, method, *args):
-        if method == "generate":
-            self.sent.append((replica_id, args[0]))
-            if self.error and len(self.sent) == 1:
-                raise self.error
-            yield Delta([7], "length", Start({}))
+    async def next_delta(self, replica_id):
+        if self.error and len(self.sent) == 1:
+            raise self.error
+        return Delta([7], "length", Start({}))
 
 
 @pytest.fixture

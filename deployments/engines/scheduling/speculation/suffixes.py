@@ -1,16 +1,18 @@
 """Finds where the end of a text has been seen before."""
 
 import sys
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 LONGEST_MATCH = 24
 _MAX_OCCURRENCES = 12  # the latest ones
 GAP = sys.maxunicode  # between two texts; no vocabulary is this large
+_UTF_32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 
 
 class Occurrence(NamedTuple):
-    text: list[int]
+    text: Sequence[int]
     next: int  # the position of the token that followed
     length: int  # of the match before it
 
@@ -23,15 +25,15 @@ class SuffixIndex:
     """
 
     def __init__(self) -> None:
-        self.text = [GAP, GAP]
+        self.text = array("I", [GAP, GAP])
         self._chars = chr(GAP) * 2
 
     def __len__(self) -> int:
         return len(self.text) - 2
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self.text += tokens
-        self._chars += "".join(map(chr, tokens))
+        self.text += (added := array("I", tokens))
+        self._chars += str(added, _UTF_32, "surrogatepass")
 
     def find(self, context: Sequence[int]) -> list[Occurrence]:
         """Return the latest places where the context's last two tokens were followed by another."""

@@ -6,8 +6,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from cache.keys import shorten
+from cache.slots import SlotSummary
 from deployments.engines.scheduling.transfers import Save
 from router.index import ReplicaIndex
+from router.messages import Repair
 from tests.toy import ToyReplica, expected_output
 
 
@@ -89,7 +92,11 @@ class ReplicaMachine(RuleBasedStateMachine):
     @rule()
     def repair_events(self):
         load = self.replica.scheduler.load()
-        self.index.apply(self.replica.state.update(self.index.seq, load, 0, repairs=True), 0)
+        self.index.apply(update := self.replica.state.update(self.index.seq, load, 0, Repair()), 0)
+        assert not self.index.compare(update)
+        self.index.device.keys.clear()
+        repair = Repair(self.index.compare(update))
+        self.index.apply(self.replica.state.update(self.index.seq, load, 0, repair), 0)
 
     @rule()
     def lose_events(self):
@@ -116,10 +123,10 @@ class ReplicaMachine(RuleBasedStateMachine):
         state = self.replica.state
         self.index.apply(state.update(self.index.seq, self.replica.scheduler.load(), 0), 0)
         held = set(self.replica.pool.by_hash).union(*(pool.by_hash for pool in self.pools))
-        assert self.index.device == held
+        assert self.index.device.keys == set(shorten(held))
         assert len(self.index.ram) == len(self.replica.store.ram)
-        assert all(key in self.replica.store.ram for key in self.index.ram)
-        assert self.index.slots == state.slots.slots
+        assert all(key in self.index.ram for key in self.replica.store.ram._last_used)
+        assert self.index.slots == list(map(SlotSummary.of, state.slots.slots))
 
     @invariant()
     def exactly_the_chains_of_slots_are_leased(self):

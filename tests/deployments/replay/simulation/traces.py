@@ -2,13 +2,15 @@
 
 import random
 
+import mmh3
+
 from deployments.replay.trace import Trace, TraceRequest
 
 BLOCK = 256
 
 
 def chain(name, num_blocks, start=0):
-    return [f"{name}/{depth}".encode() for depth in range(start, num_blocks)]
+    return [mmh3.hash_bytes(f"{name}/{depth}") for depth in range(start, num_blocks)]
 
 
 def request(time_s, prefix, num_blocks, num_output=1, shared=0, **fields):
