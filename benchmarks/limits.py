@@ -1,8 +1,7 @@
 """What can a client do to the server, and to other clients? `python -m benchmarks.limits`
 
 First each limit must be refused within a second. Then heavy but legal requests run all at once,
-beside a steady stream. Arguments are settings: with `ingresses=2`, requests pass through Serve's
-proxy.
+beside a steady stream. Arguments are settings.
 """
 
 import json

@@ -1,9 +1,9 @@
 """What a smaller or larger cache would miss, from the reuse distances of a sample of blocks."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from cache.hashing import BlockHash
+from cache.hashing import BlockHash, count_held
 
 SCALES = (0.5, 1, 2, 4, 8)
 _MAX_SAMPLES = 32_768
@@ -29,22 +29,26 @@ class CapacityModel:
         reusable = (num_tokens - 1) // self._block_size
         sample = self._sample(prompt[:reusable])
         for scale, cache in self._caches.items():
-            num_missed = sum(block not in cache for block in sample) / self._rate
+            num_missed = (len(sample) - count_held(sample, cache)) / self._rate
             self.missed_tokens[scale] += num_tokens + (num_missed - reusable) * self._block_size
-        self.use(prompt)
+        self._use(sample + self._sample(prompt[reusable:]))
 
     def use(self, chain: Sequence[BlockHash]) -> None:
-        tail_first = self._sample(chain)[::-1]
-        for scale, cache in self._caches.items():
-            for block in tail_first:
-                cache[block] = None
-                cache.move_to_end(block)
-            while len(cache) > self._sizes[scale]:
-                cache.popitem(last=False)
+        self._use(self._sample(chain))
 
     def clear(self) -> None:
         for cache in self._caches.values():
             cache.clear()
 
+    def _use(self, sample: list[BlockHash]) -> None:
+        """Tails go first, so what a cache holds of a chain is always its start."""
+        for scale, cache in self._caches.items():
+            num_held = count_held(sample, cache)
+            cache.update(dict.fromkeys(reversed(sample[num_held:])))
+            deque(map(cache.move_to_end, reversed(sample[:num_held])), maxlen=0)  # a loop in C
+            while len(cache) > self._sizes[scale]:
+                cache.popitem(last=False)
+
     def _sample(self, chain: Sequence[BlockHash]) -> list[BlockHash]:
-        return [block for block in chain if block < self._bound]
+        bound = self._bound
+        return [block for block in chain if block < bound]

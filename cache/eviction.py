@@ -1,7 +1,12 @@
 """The order in which cached KV is given up, the same in every tier."""
 
 import heapq
+import math
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count, repeat
+from typing import Any
 
 from cache.hashing import BlockHash
 
@@ -33,6 +38,11 @@ class Leases:
         ends = self.ends
         ends.update({block: end for block in hashes if ends.get(block, end) <= end})
 
+    def extend_chain(self, chain: Sequence[BlockHash], end: float) -> None:
+        """The same for a whole chain, in which no block's lease outlasts an earlier block's."""
+        first = bisect_left(chain, True, key=lambda b: b not in self.ends or self.ends[b] < end)
+        self.ends.update(zip(chain[first:], repeat(end)))
+
     def drop(self, hashes: Sequence[BlockHash]) -> None:
         for block in hashes:
             self._holders[block] -= 1
@@ -46,6 +56,10 @@ class Leases:
 
 
 _Entry = tuple[float, int, BlockHash, float]  # kept until, minus depth, hash, last use
+# Blocks that have come together, before each has its own entry. It sorts ahead of all theirs.
+_Batch = tuple[float, float, int, Sequence[BlockHash]]  # earliest use, -inf, number, hashes
+_LEAST_BATCH = 8
+_MOST_LISTED = 16  # times the blocks in the queue, before outdated batches are thrown out
 
 
 class EvictionQueue:
@@ -56,10 +70,14 @@ class EvictionQueue:
     no block is ever left without its prefix.
     """
 
-    def __init__(self, leases: Leases) -> None:
-        self._kept_until = leases.kept_until
-        self._entries: dict[BlockHash, _Entry] = {}
-        self._heap: list[_Entry] = []  # also holds outdated entries, which are skipped
+    def __init__(
+        self, leases: Leases, describe: Callable[[BlockHash], tuple[int, float]] | None = None
+    ) -> None:
+        """`describe` gives a block's depth and last use, for `put_many`."""
+        self._kept_until, self._describe = leases.kept_until, describe
+        self._entries: dict[BlockHash, _Entry | _Batch] = {}
+        self._heap: list[Any] = []  # also holds outdated entries, which are skipped
+        self._num_listed, self._numbers = 0, count()  # the blocks that batches in the heap name
         leases.on_drop.append(self._reorder)
 
     def __len__(self) -> int:
@@ -70,18 +88,30 @@ class EvictionQueue:
         self._entries[block] = entry
         heapq.heappush(self._heap, entry)
         if len(self._heap) > 2 * len(self._entries) + 64:
-            self._heap = list(self._entries.values())
-            heapq.heapify(self._heap)
+            self._compact()
 
-    def discard(self, block: BlockHash) -> None:
-        self._entries.pop(block, None)
+    def put_many(self, blocks: Sequence[BlockHash], earliest_use: float) -> None:
+        """Leave sorting these until one of them may be next. Most are in use again before that."""
+        if len(blocks) < _LEAST_BATCH:
+            self._put_each(blocks)
+            return
+        self._put_batch(blocks, earliest_use)
+        if self._num_listed > _MOST_LISTED * len(self._entries):
+            self._compact()
+
+    def discard(self, *blocks: BlockHash) -> None:
+        deque(map(self._entries.pop, blocks, repeat(None)), maxlen=0)  # This loop runs in C.
 
     def clear(self) -> None:
-        self._entries, self._heap = {}, []
+        self._entries, self._heap, self._num_listed = {}, [], 0
 
     def pop(self) -> BlockHash:
         while True:
             entry = heapq.heappop(self._heap)
+            if entry[1] == -math.inf:
+                self._num_listed -= len(entry[3])
+                self._put_each([each for each in entry[3] if self._entries.get(each) is entry])
+                continue
             kept_until, minus_depth, block, last_used = entry
             if self._entries.get(block) is not entry:
                 continue
@@ -90,7 +120,31 @@ class EvictionQueue:
                 return block
             self.put(block, -minus_depth, last_used)  # Its lease was extended meanwhile.
 
+    def _put_batch(self, blocks: Sequence[BlockHash], earliest_use: float) -> None:
+        batch = earliest_use, -math.inf, next(self._numbers), blocks
+        self._entries.update(zip(blocks, repeat(batch)))
+        heapq.heappush(self._heap, batch)
+        self._num_listed += len(blocks)
+
+    def _put_each(self, blocks: Sequence[BlockHash]) -> None:
+        assert self._describe
+        for block in blocks:
+            self.put(block, *self._describe(block))
+
+    def _compact(self) -> None:
+        batches: dict[int, list[BlockHash]] = {}
+        self._heap, self._num_listed = [], 0
+        for block, entry in self._entries.items():
+            if entry[1] == -math.inf:
+                batches.setdefault(id(entry), []).append(block)
+            else:
+                self._heap.append(entry)
+        heapq.heapify(self._heap)
+        for blocks in batches.values():
+            self._put_batch(blocks, self._entries[blocks[0]][0])
+
     def _reorder(self, hashes: Sequence[BlockHash]) -> None:
         for block in hashes:
-            if entry := self._entries.get(block):
+            entry: Any = self._entries.get(block)
+            if entry and entry[1] != -math.inf:
                 self.put(block, -entry[1], entry[3])

@@ -53,8 +53,14 @@ def pack_hashes(hashes: Sequence[BlockHash]) -> bytes:
     return b"".join(hashes)
 
 
-def unpack_hashes(packed: bytes, count: int) -> list[BlockHash]:
-    return np.frombuffer(packed, f"V{len(packed) // count}").tolist() if count else []
+def unpack_hashes(packed: bytes, count: int, like: Sequence[BlockHash] = ()) -> list[BlockHash]:
+    """Take those that begin the chain `like` from there: tables already know those objects."""
+    size, both = len(packed) // max(1, count), range(min(count, len(like)))
+    shared = bisect_left(both, True, key=lambda i: not packed.startswith(like[i], i * size))
+    rest = (
+        np.frombuffer(packed, f"V{size}", offset=shared * size).tolist() if shared < count else []
+    )
+    return [*like[:shared], *rest]
 
 
 def count_shared(first: Sequence[BlockHash], second: Sequence[BlockHash]) -> int:

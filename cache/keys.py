@@ -1,26 +1,55 @@
 """A router's short names for blocks and chunks, and how it checks its set of them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from cache.hashing import BlockHash
+from cache.hashing import BlockHash, unpack_hashes
 
 KEY_BYTES = 8  # the start of a hash. A collision costs one wrong prediction.
 _BUCKETS = 64
+_LONGEST_ROW = 32  # keys, on average
 
 
 class KeySet:
-    """Takes whole hashes or their keys, and keeps keys."""
+    """Takes whole hashes or their keys. It needs 10 bytes for each, where a set would need 115.
 
-    def __init__(self, hashes: Iterable[BlockHash] = ()) -> None:
-        self.keys = set(shorten(hashes))
+    Keys lie side by side in short strings of bytes, and a look-up searches one of those.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
 
     def __contains__(self, block: object) -> bool:
-        return block[:KEY_BYTES] in self.keys  # type: ignore[index]
+        key: BlockHash = block[:KEY_BYTES]  # type: ignore[index]
+        return key in self._rows[hash(key) & self._mask]
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return self._size
+
+    def __iter__(self) -> Iterator[BlockHash]:
+        return iter(unpack_hashes(b"".join(self._rows), self._size))
+
+    def update(self, hashes: Collection[BlockHash]) -> None:
+        if (size := self._size + len(hashes)) > _LONGEST_ROW * len(self._rows):
+            hashes, self._size = [*self, *hashes], 0
+            self._mask = (1 << (2 * size // _LONGEST_ROW).bit_length()) - 1
+            self._rows = [b""] * (self._mask + 1)
+        rows, mask = self._rows, self._mask
+        for key in shorten(hashes):
+            if key not in rows[number := hash(key) & mask]:
+                rows[number] += key
+                self._size += 1
+
+    def remove(self, hashes: Iterable[BlockHash]) -> None:
+        rows, mask = self._rows, self._mask
+        for key in shorten(hashes):
+            if key in rows[number := hash(key) & mask]:
+                rows[number] = rows[number].replace(key, b"", 1)
+                self._size -= 1
+
+    def clear(self) -> None:
+        self._rows, self._mask, self._size = [b""], 0, 0
 
 
 def shorten(hashes: Iterable[BlockHash]) -> list[BlockHash]:
@@ -39,4 +68,4 @@ def checksums(hashes: Collection[BlockHash]) -> list[int]:
 
 
 def in_buckets(hashes: Iterable[BlockHash], buckets: Collection[int]) -> list[BlockHash]:
-    return [key for key in shorten(hashes) if key.ljust(KEY_BYTES, b"\0")[-1] % _BUCKETS in buckets]
+    return [key for key in shorten(hashes) if key[-1] % _BUCKETS in buckets]

@@ -1,18 +1,11 @@
 """The device's KV blocks: who uses each, and which prefix it holds."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import repeat
 
 from cache.events import Cleared, Event, EventLog, Removed, Stored
 from cache.eviction import EvictionQueue, Leases
 from cache.hashing import BlockHash
-
-
-@dataclass(slots=True)
-class _Content:
-    hash: BlockHash
-    depth: int
-    last_used: float = 0.0
 
 
 class BlockPool:
@@ -22,9 +15,11 @@ class BlockPool:
         self.num_blocks = num_blocks
         self.by_hash: dict[BlockHash, int] = {}
         self.references = [0] * num_blocks
-        self._contents: dict[int, _Content] = {}
+        # By block. A turn goes through all of its blocks twice, and plain lists make that quick.
+        self._hashes = [b""] * num_blocks  # empty if it has none
+        self._depths, self._last_used = [0] * num_blocks, [0.0] * num_blocks
         self._free = list(reversed(range(num_blocks)))
-        self._cached = EvictionQueue(leases)
+        self._cached = EvictionQueue(leases, self._describe)
         self._log = log
         log.sources.append(self._snapshot)
 
@@ -42,17 +37,13 @@ class BlockPool:
 
     def match(self, hashes: Sequence[BlockHash]) -> list[int]:
         """Return the blocks that hold the longest prefix of a chain."""
-        blocks = []
-        for block_hash in hashes:
-            if (block := self.by_hash.get(block_hash)) is None:
-                break
-            blocks.append(block)
-        return blocks
+        blocks = list(map(self.by_hash.get, hashes, repeat(-1)))
+        return blocks[: blocks.index(-1)] if -1 in blocks else blocks
 
     def can_allocate(self, count: int, keeping: Sequence[int] = ()) -> bool:
         """Say whether `count` blocks can be had without evicting any of `keeping`."""
-        kept = sum(not self.references[block] for block in keeping)
-        return count <= self.num_free + self.num_cached - kept
+        spare = self.num_free + self.num_cached - count
+        return len(keeping) <= spare or sum(not self.references[b] for b in keeping) <= spare
 
     def allocate(self, count: int) -> list[int]:
         if not self.can_allocate(count):
@@ -65,26 +56,25 @@ class BlockPool:
 
     def acquire(self, blocks: Sequence[int]) -> None:
         """Add a reference to blocks that are cached or in use."""
+        references, hashes = self.references, self._hashes
+        self._cached.discard(*[hashes[block] for block in blocks if not references[block]])
         for block in blocks:
-            if not self.references[block]:
-                self._cached.discard(self._contents[block].hash)
-            self.references[block] += 1
+            references[block] += 1
 
     def release(self, blocks: Sequence[int], now: float | None = None) -> None:
         """Drop a reference. Without `now`, having held it does not count as a use."""
+        references, hashes, last_used, idle = self.references, self._hashes, self._last_used, []
         for block in blocks:
-            if not self.references[block]:
+            if (left := references[block] - 1) < 0:
                 raise ValueError(f"block {block} was released twice")
-            self.references[block] -= 1
-            content = self._contents.get(block)
-            if content and now is not None:
-                content.last_used = now
-            if self.references[block]:
-                continue
-            if content:
-                self._cached.put(content.hash, content.depth, content.last_used)
-            else:
-                self._free.append(block)
+            references[block] = left
+            if now is not None:
+                last_used[block] = now
+            if not left:
+                (idle if hashes[block] else self._free).append(block)
+        if idle:
+            earliest = min(map(last_used.__getitem__, idle)) if now is None else now
+            self._cached.put_many([hashes[block] for block in idle], earliest)
 
     def publish(
         self,
@@ -100,8 +90,9 @@ class BlockPool:
         for depth in filled:
             block_hash = hashes[depth]
             if (twin := self.by_hash.get(block_hash)) is None:
-                self.by_hash[block_hash] = table[depth]
-                self._contents[table[depth]] = _Content(block_hash, depth)
+                block = self.by_hash[block_hash] = table[depth]
+                self._hashes[block], self._depths[block] = block_hash, depth
+                self._last_used[block] = 0.0
                 stored.append(block_hash)
             else:
                 self.acquire([twin])
@@ -115,7 +106,7 @@ class BlockPool:
         evicted = [self._cached.pop() for _ in range(min(count, self.num_cached))]
         for block_hash in evicted:
             block = self.by_hash.pop(block_hash)
-            del self._contents[block]
+            self._hashes[block] = b""
             self._free.append(block)
         if evicted:
             self._log.emit(Removed("device", evicted))
@@ -123,10 +114,14 @@ class BlockPool:
 
     def clear(self) -> None:
         """Forget every hash. Blocks in use stay so, and are freed when they are released."""
-        self._free += [block for block in self._contents if not self.references[block]]
-        self.by_hash, self._contents = {}, {}
+        self._free += [block for block in self.by_hash.values() if not self.references[block]]
+        self.by_hash, self._hashes = {}, [b""] * self.num_blocks
         self._cached.clear()
         self._log.emit(Cleared("device"))
+
+    def _describe(self, block_hash: BlockHash) -> tuple[int, float]:
+        block = self.by_hash[block_hash]
+        return self._depths[block], self._last_used[block]
 
     def _snapshot(self) -> list[Event]:
         return [Stored("device", list(self.by_hash))]

@@ -1,6 +1,5 @@
 """One replica's slots and their leases."""
 
-from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -64,17 +63,17 @@ class SlotSummary(Slot):
         points = sorted({*range(stride, length, stride), *(n for n in near if 0 < n <= length)})
         keys = pack_keys([slot.chain[point - 1] for point in points])
         state = slot.turns, slot.num_requests, slot.last_used, slot.lease_end
-        return cls(slot.number, (), prompt, *state, points=array("I", points), keys=keys)
+        return cls(slot.number, (), prompt, *state, points=tuple(points), keys=keys)
 
     def count_shared(self, prompt: Sequence[BlockHash], start: int) -> int:
         """Count up to the last point that agrees, or all of a prompt that ends before the next."""
-        shared = 0
-        for index in range(bisect_right(self.points, start), len(self.points)):
+        shared, index = 0, bisect_right(self.points, start)
+        while index < len(self.points):
             if (point := self.points[index]) > len(prompt):
                 return shared and len(prompt)
             if not self.keys.startswith(prompt[point - 1][:KEY_BYTES], index * KEY_BYTES):
                 break
-            shared = point
+            shared, index = point, index + 1
         return shared
 
 
@@ -127,7 +126,7 @@ class SlotLeases:
             points |= {point for point in old_points if point <= kept}
         keys = self._state_keys(slot.chain, points)
         self._leases.hold([*slot.chain[kept:], *keys])
-        self._leases.extend(slot.chain, slot.lease_end)
+        self._leases.extend_chain(slot.chain, slot.lease_end)
         self._leases.extend(keys, slot.lease_end)
         self._leases.drop([*old_chain[kept:], *old_keys])
         self._held[slot.number] = slot.chain, points, keys

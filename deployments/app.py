@@ -19,6 +19,7 @@ from deployments.startup.model_files import fetch_model
 
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
+_LAST_WRITES_SECONDS = 5
 GPUS_PER_INGRESS = 4  # docs/cluster.md has the sum.
 _VARIABLES = {
     # A chunk of KV is far above gRPC's default of 4 MiB.
@@ -27,6 +28,7 @@ _VARIABLES = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "2",
 }
 # Every stream would be lost with the node of a lone ingress, and Ray needs its head anyway.
+# Ingresses that listen themselves must be where clients will look for them.
 _ON_HEAD = {"node:__internal_head__": 0.001}
 
 
@@ -40,10 +42,10 @@ def resolve(settings: Settings) -> Settings:
     device = "cuda" if gpus or settings.device == "cuda" else "cpu"
     replicas = settings.replicas or (max(1, gpus // settings.num_workers) if gpus else 2)
     replicas = min(replicas, settings.max_replicas or replicas)
-    most_gpus = (settings.max_replicas or replicas) * settings.num_workers * (device == "cuda")
-    ingresses = settings.ingresses or max(1, -(-most_gpus // GPUS_PER_INGRESS))
-    settled = {"device": device, "replicas": replicas, "ingresses": ingresses}
-    settings = settings.model_copy(update=settled)
+    settings = settings.model_copy(update={"device": device, "replicas": replicas})
+    if device == "cuda" and "ingresses" not in settings.model_fields_set:
+        most_gpus = (settings.max_replicas or replicas) * settings.num_workers
+        settings = settings.model_copy(update={"ingresses": -(-most_gpus // GPUS_PER_INGRESS)})
     # The engine decides which files are fetched, and a GGUF file then decides the engine.
     likely = settings.model_copy(update={"engine": choose_engine(settings)})
     model_dir = fetch_model(likely, weights=False)
@@ -115,10 +117,11 @@ def bind(settings: Settings) -> Application:
     )
     ingress = serve.deployment(
         serve.ingress()(Ingress),
-        num_replicas=settings.ingresses or 1,
+        num_replicas=settings.ingresses,
+        graceful_shutdown_timeout_s=settings.drain_timeout_s + _LAST_WRITES_SECONDS,
         ray_actor_options={
             "num_cpus": 0,
-            "resources": {} if (settings.ingresses or 1) > 1 else _ON_HEAD,
+            "resources": _ON_HEAD if settings.port or settings.ingresses == 1 else {},
             "runtime_env": _runtime_env(),
         },
         **common,

@@ -29,6 +29,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 Size = Annotated[ByteSize, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
+Port = Annotated[int, Field(ge=1, le=65535)]
 
 API_KEY, ADMIN_KEY = "WARMSLOT_API_KEY", "WARMSLOT_ADMIN_KEY"
 
@@ -98,7 +99,9 @@ class Settings(BaseModel):
     target_requests: Count | None = None
     scale_up_delay_s: Seconds = 20
     scale_down_delay_s: Seconds = 300
-    ingresses: Count | None = None
+    host: Name = "127.0.0.1"
+    port: Port | None = None
+    ingresses: Count = 1  # unless there are many GPUs
     token_cache: Size = ByteSize(128 * 2**20)
     log_requests: bool = True
     request_log: Name | None = None
@@ -225,6 +228,8 @@ class Settings(BaseModel):
     def _agree(self) -> Self:
         if self.max_replicas and self.max_replicas < (self.replicas or 1):
             raise ValueError("max_replicas is below replicas")
+        if "host" in self.model_fields_set and not self.port:
+            raise ValueError("host needs port. Behind Serve's proxy, use http_options instead")
         if self.chunk_size % self.block_size:
             raise ValueError(f"chunk_size must be a multiple of block_size, {self.block_size}")
         if self.kv_cache_tokens is not None:
@@ -237,8 +242,7 @@ class Settings(BaseModel):
 
 
 class LocalSettings(Settings):
-    host: Name = "127.0.0.1"
-    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    port: Port = 8000
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -258,7 +262,5 @@ def _explain(kind: type[Settings], error: ErrorDetails) -> str:
     key = str(error["loc"][0])
     if error["type"] != "extra_forbidden":
         return f"bad setting {key}={error['input']!r}: {message}"
-    if key in LocalSettings.model_fields:
-        return f"setting {key!r} is for deployments.local only: use http_options on a cluster"
     near = get_close_matches(key.lower(), kind.model_fields, n=1)
     return f"unknown setting {key!r}" + (f": did you mean {near[0]!r}?" if near else "")

@@ -1,17 +1,17 @@
 # Qwen3-8B on every GPU, one replica each: serve run deployments/gpu.yaml
 # The tiers suit a machine with up to eight H100s of 80 GB. docs/cluster.md has sizes for others.
-http_options:
-  host: 127.0.0.1 # Serve's default is every address, so set a key first: docs/security.md.
-  port: 8000
+proxy_location: Disabled # The ingresses listen themselves, on the head.
 
 applications:
   - name: warmslot
     import_path: deployments.app:build
     runtime_env:
       env_vars:
-        # Cheaper streams, and a generation ends when the ingress that asked for it dies.
+        # Calls between replicas, and between ingresses, stay out of Ray's object store.
         RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
     args:
+      host: 127.0.0.1 # Before you listen on another address, set a key: docs/security.md.
+      port: 8000
       model: Qwen/Qwen3-8B
       engine: vllm
       device: cuda

@@ -1,7 +1,7 @@
 """What passes between the ingress and a replica: token ids, never text."""
 
 from array import array
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal, Protocol
@@ -203,6 +203,11 @@ class Delta:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
+
+
+# Takes an answer's plain tokens while its reader waits, and says whether that may go on waiting.
+# The reader still gets them, with its next delta. Waking it for each token would double the cost.
+Tap = Callable[[list[int]], bool]
 
 
 class Engine(Protocol):

@@ -8,7 +8,7 @@ from cache.chunks import ChunkPlanner
 from cache.events import Accepted, Cleared, Event, Prefilled, Relisted, Removed, Stored, Tier
 from cache.groups import KVLayout
 from cache.hashing import BlockHash, count_held
-from cache.keys import KeySet, checksums, in_buckets, shorten
+from cache.keys import KeySet, checksums, in_buckets
 from cache.rates import Rates
 from cache.slots import Slot
 from router.evictions import Evictions
@@ -45,8 +45,8 @@ class ReplicaIndex:
         self.planner = ChunkPlanner(KVLayout.dense(1), 1)  # until the first update
         self.capacity = self.num_leases = self.num_marked = self._num_warm = 0
         self.device, self.ram, self.disk = KeySet(), KeySet(), KeySet()
-        self._tiers: dict[Tier, set[BlockHash]]
-        self._tiers = {"device": self.device.keys, "ram": self.ram.keys, "disk": self.disk.keys}
+        self._tiers: dict[Tier, KeySet]
+        self._tiers = {"device": self.device, "ram": self.ram, "disk": self.disk}
         self.slots: list[Slot] = []
         self.clock_offset = 0.0  # the replica's clock minus ours
         self._promises: dict[str, Sequence[BlockHash]] = {}
@@ -209,15 +209,15 @@ class ReplicaIndex:
     def _apply(self, event: Event) -> None:
         match event:
             case Stored():
-                self._tiers[event.tier].update(shorten(event.hashes))
+                self._tiers[event.tier].update(event.hashes)
             case Removed():
-                self._tiers[event.tier].difference_update(shorten(event.hashes))
+                self._tiers[event.tier].remove(event.hashes)
                 self._evictions.add(event.hashes)
             case Cleared():
                 self._tiers[event.tier].clear()
             case Relisted():
                 keys = self._tiers[event.tier]
-                keys.difference_update(in_buckets(keys, event.buckets))
+                keys.remove(in_buckets(keys, event.buckets))
                 keys.update(event.hashes)
             case Slot():
                 self.slots[event.number : event.number + 1] = [event]  # A snapshot appends.

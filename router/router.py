@@ -79,7 +79,7 @@ class Router:
 
     def remove(self, replica_id: str) -> None:
         if replica := self.replicas.pop(replica_id, None):
-            self._evictions.add(replica.device.keys | replica.ram.keys)
+            self._evictions.add([*replica.device, *replica.ram])
 
     @property
     def could_collapse(self) -> bool:

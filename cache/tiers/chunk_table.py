@@ -13,7 +13,8 @@ class ChunkTable:
         self.capacity = capacity
         self._tier: Tier = tier
         self._last_used: dict[BlockHash, float] = {}
-        self._queue = EvictionQueue(leases)
+        self._depths: dict[BlockHash, int] = {}
+        self._queue = EvictionQueue(leases, lambda key: (self._depths[key], self._last_used[key]))
         self._log = log
         log.sources.append(self._snapshot)
 
@@ -33,11 +34,11 @@ class ChunkTable:
         if chunk.parent is not None:
             # A chunk must not outlive its parent, without which it cannot be used.
             until = min(until, self._last_used[chunk.parent])
-        self._last_used[chunk.key] = until
+        self._last_used[chunk.key], self._depths[chunk.key] = until, chunk.depth
         self._queue.put(chunk.key, chunk.depth, until)
         evicted = self._queue.pop() if len(self) > self.capacity else None
         if evicted is not None:
-            del self._last_used[evicted]
+            del self._last_used[evicted], self._depths[evicted]
         if evicted != chunk.key:
             if evicted is not None:
                 self._log.emit(Removed(self._tier, [evicted]))
@@ -45,13 +46,13 @@ class ChunkTable:
         return evicted
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
-        for depth, key in enumerate(keys):
-            if self._last_used.get(key, until) < until:
-                self._last_used[key] = until
-                self._queue.put(key, depth, until)
+        older = [key for key in keys if self._last_used.get(key, until) < until]
+        self._last_used.update(dict.fromkeys(older, until))
+        self._queue.put_many(older, until)
 
     def clear(self) -> None:
         self._last_used.clear()
+        self._depths.clear()
         self._queue.clear()
         self._log.emit(Cleared(self._tier))
 

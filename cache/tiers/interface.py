@@ -38,6 +38,10 @@ class Tiers(Protocol):
         """Say whether a chunk should be offered, because some tier lacks it."""
         ...
 
+    def lacks(self, key: BlockHash) -> bool:
+        """The same for a whole chunk, by its key alone."""
+        ...
+
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
         """Treat a chain as last used at `until`, which may lie ahead."""
         ...
@@ -52,6 +56,9 @@ class NoTiers:
         return None
 
     def wants(self, chunk: Chunk) -> bool:
+        return False
+
+    def lacks(self, key: BlockHash) -> bool:
         return False
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:

@@ -94,7 +94,10 @@ class ChunkStore:
     def wants(self, chunk: Chunk) -> bool:
         if chunk.num_tokens < self.spec.chunk_size:
             return True  # so that `begin_save` gets to count it
-        return (self.ram.capacity > 0 and chunk.key not in self.ram) or self._disk_lacks(chunk.key)
+        return self.lacks(chunk.key)
+
+    def lacks(self, key: BlockHash) -> bool:
+        return (self.ram.capacity > 0 and key not in self.ram) or self._disk_lacks(key)
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
         with self._lock:

@@ -29,11 +29,14 @@ _CLOSING_TOKENS = 12  # about what a template writes between a message and the a
 _tasks: set[asyncio.Task[None]] = set()  # The event loop would not keep them alive.
 
 
-def with_followup(job: Job, turn: Turn, incoming: Incoming) -> Job:
+def with_followup(job: Job, incoming: Incoming) -> Job:
     """Call this on a worker thread. The job that it returns no longer holds the turn's text."""
-    followup = _TurnFollowup(turn, incoming)
+    if not job.turn:
+        return job
+    followup = _TurnFollowup(job.turn, incoming)
     [(first, *others)] = job.prompts
-    first = replace(first, request=replace(first.request, rewritten=followup.rewritten))
+    if followup.rewritten:
+        first = replace(first, request=replace(first.request, rewritten=followup.rewritten))
     return replace(job, prompts=[[first, *others]], turn=None, followup=followup)
 
 

@@ -18,7 +18,7 @@ from deployments.api.served_model import ServedModel
 from deployments.api.text import Answer, Score
 from deployments.api.validation import load_object
 from deployments.api.workers import Workers
-from deployments.protocol import Engine, FinishReason, Logprob, Request, Start
+from deployments.protocol import Engine, FinishReason, Logprob, Request, Start, Tap
 
 T = TypeVar("T")
 
@@ -134,6 +134,9 @@ class Replicas:
         """Say where a request was sent. A replica itself says so only with the first token."""
         return None
 
+    def tap(self, request_id: str, tap: Tap) -> None:
+        """Offer a running request's further tokens to `tap`, where that can be done."""
+
     def is_quiet(self, replica_id: str) -> bool:
         """Say whether a replica may well be idle soon."""
         return False
@@ -179,14 +182,15 @@ class Incoming:
 @dataclass(frozen=True)
 class Endpoint:
     route: Route
-    prepare: Callable[[Incoming], Awaitable[Job]]  # parses, templates, tokenises and hashes
+    # Returns the work that parses, templates, tokenises and hashes, and its bytes beside the body.
+    prepare: Callable[[Incoming], Awaitable[tuple[Callable[[], Job], int]]]
 
     @classmethod
     def of(cls, route: Route, build: Callable[[dict[str, Any], ServedModel, str], Job]) -> Self:
         """Return an endpoint whose job follows from the body alone."""
 
-        async def prepare(incoming: Incoming) -> Job:
+        async def prepare(incoming: Incoming) -> tuple[Callable[[], Job], int]:
             model = incoming.services.model
-            return await incoming.work(lambda: build(load_object(incoming.raw), model, incoming.id))
+            return lambda: build(load_object(incoming.raw), model, incoming.id), 0
 
         return cls(route, prepare)

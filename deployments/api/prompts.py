@@ -100,7 +100,9 @@ def check_prompt(
     if not tokens:
         raise ApiError("The prompt has no tokens.", param)
     # An array is the tokenizer's, which may know more tokens than the model does.
-    check_tokens([int(np.max(tokens))] if isinstance(tokens, array) else tokens, model, param)
+    check_tokens(
+        [int(np.asarray(tokens).max())] if isinstance(tokens, array) else tokens, model, param
+    )
     charge(BYTES_PER_TOKEN * len(tokens))
     return array("I", tokens)
 

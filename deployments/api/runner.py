@@ -9,12 +9,12 @@ from time import perf_counter
 from deployments.api.admission import Ticket, prompt_logprob_bytes
 from deployments.api.jobs import Choice, Job, Observer, Services, Usage
 from deployments.api.text import Answer
-from deployments.protocol import Engine, EngineError, OverloadedError, Request, Start
+from deployments.protocol import Delta, Engine, EngineError, OverloadedError, Request, Start
 
 # What one request runs at once, so that it cannot fill every queue.
 MAX_PROMPTS_IN_FLIGHT = 64
 _MAX_CHOICES_IN_FLIGHT = 128
-_MAX_TOKENS_IN_FLIGHT = 2**21  # Each choice sends its replica a copy of the prompt.
+_MAX_TOKENS_IN_FLIGHT = 2**21  # For each choice, its engine has a copy of the prompt.
 
 _RETRY_SECONDS = (0.05, 2.0)  # the first pause and the longest
 _LEAST_BYTES_PER_LOGPROB = 16
@@ -35,26 +35,43 @@ class Generation:
         self._observer = observer
         self._last_time = arrival
         self._closed = False
+        self._num_tapped = 0
+        self._failure: Exception | None = None
 
     async def read(self) -> str:
         """Wait for the next delta and return its text, which may be empty."""
         delta = await anext(self._deltas, None)
         if delta is None:
             raise EngineError("The engine ended the answer without finishing it.")
+        if self._failure:
+            raise self._failure
         if delta.start:
             self.start = delta.start
-        is_first = self.answer.num_tokens == 0
-        if count := len(delta.tokens):
-            now = perf_counter()
-            seconds, self._last_time = now - self._last_time, now
-            if is_first:
-                self._observer.first_token(seconds)
-            else:
-                self._observer.next_tokens(seconds / count, count)
-        text = self.answer.advance(delta)
+        if self._num_tapped:
+            delta, self._num_tapped = replace(delta, tokens=delta.tokens[self._num_tapped :]), 0
+        text = "" if self.answer.finish_reason else self._advance(delta)
         if self.answer.finish_reason:
             await self.close()  # Before the last write, which a slow client can hold up.
         return text
+
+    def tap(self, take: Callable[[str], None], tokens: list[int]) -> bool:
+        """A `Tap`, once it is given what will `take` the text. `read` raises what that raises."""
+        self._num_tapped += len(tokens)
+        try:
+            take(self._advance(Delta(tokens)))
+        except Exception as error:
+            self._failure = error
+        return not (self._failure or self.answer.finish_reason)
+
+    def _advance(self, delta: Delta) -> str:
+        if count := len(delta.tokens):
+            now = perf_counter()
+            seconds, self._last_time = now - self._last_time, now
+            if self.answer.num_tokens:
+                self._observer.next_tokens(seconds / count, count)
+            else:
+                self._observer.first_token(seconds)
+        return self.answer.advance(delta)
 
     async def close(self) -> None:
         """Abort the request if it still runs."""
@@ -99,7 +116,9 @@ class JobRunner:
         choices = [self._wholes[choice.request.id] for choice in self._choices]
         return self._job.reply.body(choices, self._usage())
 
-    async def stream(self, emit: Emit) -> None:
+    async def stream(self, emit: Emit, emit_at_once: Callable[[str], bool]) -> None:
+        """`emit_at_once` sends events if it can without waiting, and says whether it has."""
+        self._emit_at_once = emit_at_once
         running = asyncio.create_task(self._run())
         running.add_done_callback(lambda _: self._has_news.set())
         keeping_alive = asyncio.create_task(self._keep_alive())
@@ -164,12 +183,10 @@ class JobRunner:
             if self._job.stream:
                 self._begin_stream()
                 self._queue(writer.opening_events(), 0)  # Its long pieces are already counted.
+            take = partial(self._take, choice)
+            self._services.replicas.tap(choice.request.id, partial(generation.tap, take))
             while True:
-                if self._job.stream:
-                    events = writer.events(text, answer.take_scores())
-                    self._queue([events], len(events))
-                else:
-                    self._ticket.reply.add(writer.keep(text, answer.take_scores()))
+                take(text)
                 if reason := answer.finish_reason:
                     break
                 text = await generation.read()
@@ -182,6 +199,16 @@ class JobRunner:
                 self._job.followup.end(generation.start, answer)
             await generation.close()
         self._num_unfinished -= 1
+
+    def _take(self, choice: Choice, text: str) -> None:
+        scores = choice.answer.take_scores()
+        if not self._job.stream:
+            self._ticket.reply.add(choice.writer.keep(text, scores))
+        elif events := choice.writer.events(text, scores):
+            if self._has_news.is_set() or not self._emit_at_once(events):
+                self._queue([events], len(events))
+            else:
+                self._last_event = perf_counter()
 
     async def _begin(self, choice: Choice, request: Request) -> tuple[Generation, str]:
         """Read the first delta. The first prompt decides on a 429, and the rest wait for room."""

@@ -26,6 +26,18 @@ def note_connection(scope: Scope, receive: Receive) -> None:
     scope[_CONNECTION] = getattr(getattr(receive, "__self__", None), "transport", None)
 
 
+def send_at_once(scope: Scope, body: bytes) -> bool:
+    """Add to a chunked reply, if the connection is ours and nothing waits in it. Else return False.
+
+    Through ASGI, with its middleware and the timers below, a token would cost three times as much.
+    """
+    connection = scope.get(_CONNECTION)
+    if not connection or connection.is_closing() or connection.get_write_buffer_size():
+        return False
+    connection.write(b"%x\r\n%b\r\n" % (len(body), body))
+    return True
+
+
 async def send_while_read(scope: Scope, send: Send, message: Message, seconds: float) -> None:
     """Send a message, or raise `TimeoutError` once the client has read nothing for `seconds`.
 

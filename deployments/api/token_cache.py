@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 128 * 2**20
 LEAST_PIECE = 512  # characters. A shorter one is not worth its look-up, and joins the next.
-PAGE_BLOCKS = 32
+PAGE_BLOCKS = 64
 _BYTES_PER_ENTRY = 250  # beside its value
 
 

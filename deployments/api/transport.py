@@ -23,13 +23,13 @@ from deployments.api.jobs import Endpoint, Incoming, Job, Reply, Services
 from deployments.api.refusals import refuse
 from deployments.api.runner import JobRunner
 from deployments.api.served_model import ServedModel
-from deployments.api.slow_clients import SendWindow, send_while_read
+from deployments.api.slow_clients import SendWindow, send_at_once, send_while_read
 from deployments.protocol import OverloadedError
 
 T = TypeVar("T")
 
 CLIENT_LEFT = 499
-_WRITE_BYTES = 256 * 2**10
+_WRITE_BYTES, _AT_ONCE_BYTES = 256 * 2**10, 4 * 2**10
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -213,25 +213,31 @@ class GenerationResponse(BoundedResponse):
         job = await self._consume_body(self._prepare)
         runner = JobRunner(job, self._services, self._ticket, self._arrival)
 
+        is_between_writes = False
+
         async def emit(pieces: list[str], is_last: bool) -> None:
+            nonlocal is_between_writes
+            is_between_writes = False
             if not self._stream:
                 self._stream = job.reply
                 await self._begin(200, _STREAM_HEADERS | runner.headers)
             await self._write(pieces, outcome=200 if is_last else None)
+            is_between_writes = not is_last
+
+        def emit_at_once(events: str) -> bool:
+            is_short = len(events) < _AT_ONCE_BYTES  # It does not count against the budget.
+            return is_between_writes and is_short and send_at_once(self._scope, events.encode())
 
         if job.stream:
-            await runner.stream(emit)
+            await runner.stream(emit, emit_at_once)
         else:
             pieces = await runner.whole()
             self._reply_headers |= runner.headers
             await self._send_json(200, pieces)
 
     async def _prepare(self, incoming: Incoming) -> Job:
-        job = await self._endpoint.prepare(incoming)
-        if turn := job.turn:
-            more_bytes = max(0, len(turn.plan.text) - len(incoming.raw))
-            job = await incoming.work(partial(with_followup, job, turn, incoming), more_bytes)
-        return job
+        build, more_bytes = await self._endpoint.prepare(incoming)
+        return await incoming.work(lambda: with_followup(build(), incoming), more_bytes)
 
 
 def _batches(pieces: list[str]) -> Iterator[tuple[str, bool]]:

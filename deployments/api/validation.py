@@ -25,6 +25,7 @@ MAX_STRUCTURE = 500_000  # of the characters [ { :
 MAX_COMMAS = 2**22
 
 Unsupported = dict[str, tuple[object, ...]]
+_NOT_SIGNS = bytes(set(range(256)) - set(b"[{:,"))
 
 
 def check_unicode(text: str) -> str:
@@ -113,8 +114,9 @@ def by_type(
 
 
 def load_object(raw: bytes) -> dict[str, Any]:
-    num_brackets = raw.count(b"[") + raw.count(b"{")
-    num_structural, num_commas = num_brackets + raw.count(b":"), raw.count(b",")
+    signs = raw.translate(None, _NOT_SIGNS)  # One pass is quicker than four.
+    num_brackets, num_commas = signs.count(b"[") + signs.count(b"{"), signs.count(b",")
+    num_structural = len(signs) - num_commas
     if num_structural > MAX_STRUCTURE or num_commas > MAX_COMMAS:
         limits = f"{MAX_STRUCTURE} opening brackets and colons, and {MAX_COMMAS} commas"
         raise ApiError(f"The body has too many values: the limits are {limits}.", status=413)

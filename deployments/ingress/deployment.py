@@ -30,7 +30,7 @@ from deployments.ingress.auth import Keys, protect
 from deployments.ingress.failover import Failover
 from deployments.ingress.fleet import Fleet
 from deployments.ingress.gossip import Gossip
-from deployments.ingress.listener import bind_port, listen
+from deployments.ingress.listener import Listener, bind_port
 from deployments.ingress.metrics import IngressMetrics
 from deployments.ingress.recorder import Recorder
 from deployments.ingress.request_log import RefusalLog, RequestLog
@@ -54,18 +54,19 @@ class Ingress:
     ) -> None:
         self._log = RequestLog(settings)
         self._recorder: Recorder | None = None
+        self._listener: Listener | None = None
+        self._drain_s = settings.drain_timeout_s
         keys = Keys(required=settings.key_variables)
         self._deadlines = Deadlines(settings.request_timeout_s, settings.send_timeout_s)
         metrics = IngressMetrics()
-        num_ingresses = settings.ingresses or 1
-        siblings = Siblings(num_ingresses)
-        self._gossip = Gossip(siblings, num_ingresses)
+        siblings = Siblings(settings.ingresses)
+        self._gossip = Gossip(siblings, settings.ingresses)
         metrics.siblings.set_function(lambda: self._gossip.num_listeners)
-        tell = self._gossip.tell if num_ingresses > 1 else None
+        tell = self._gossip.tell if settings.ingresses > 1 else None
         self._fleet = fleet = Fleet(settings, metrics, PinnedCalls(replicas).wake, tell)
         self._scraper = Scraper(fleet, metrics, siblings)
         self._responses = ResponseStore(
-            settings.response_store // num_ingresses, partial(siblings.ask_all, "ask_store")
+            settings.response_store // settings.ingresses, partial(siblings.ask_all, "ask_store")
         )
         self._detector, self._rewrites = Detector(settings.outline_key, tell), Tally()
         loop = asyncio.get_running_loop()
@@ -109,9 +110,11 @@ class Ingress:
         protect(self._app, keys, self._deadlines)
         self._app.add_middleware(RefusalLog, count=metrics.refused)
         freeze_heap()
-        if isinstance(settings, LocalSettings):
-            listening = bind_port(settings.host, settings.port, is_shared=num_ingresses > 1)
-            self._tasks.append(listen(self._app, listening, settings.request_timeout_s))
+        if settings.port:
+            # On a cluster, Serve starts an ingress's successor while it still runs.
+            is_shared = settings.ingresses > 1 or not isinstance(settings, LocalSettings)
+            listening = bind_port(settings.host, settings.port, is_shared)
+            self._listener = Listener(self._app, listening, settings.request_timeout_s)
 
     async def drain(self, seconds: float) -> None:
         self._fleet.holding.stop()
@@ -142,7 +145,9 @@ class Ingress:
 
     async def __del__(self) -> None:
         if hasattr(self, "_app"):  # Serve also calls this after a failed start.
-            self._fleet.close()
+            if self._listener:  # Serve does not know of its requests, and has not waited for them.
+                self._listener.stop_accepting()
+            await self.drain(self._drain_s)
             self._log.close()
             if self._recorder:
                 self._recorder.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -25,8 +24,10 @@ from deployments.protocol import (
     Request,
     SilentError,
     Start,
+    Tap,
     UnavailableError,
 )
+from deployments.rpc.mailbox import Mailbox
 from deployments.rpc.remote import RemoteReplica
 from router.index import ReplicaIndex
 from router.messages import News, Repair, Update
@@ -55,7 +56,6 @@ class Member:
     follower: asyncio.Task[None] | None = None  # polls it for as long as Ray lists it
     watchdog: asyncio.Task[None] | None = None  # ends its streams if it has stopped answering
     needs_repair: bool = False  # The index has predicted a hit that it did not have.
-    last_token: float = -math.inf  # when one last came from it
     is_silent: bool = False  # Its last poll got no answer at all.
 
 
@@ -77,6 +77,8 @@ class Fleet(Replicas):
         self.holding = Holding(self.router, settings, metrics)
         self.members: dict[str, Member] = {}
         self.placed: dict[str, Start] = {}  # where each running request was sent, by its id
+        self._streams: dict[str, Mailbox] = {}  # by the same
+        self._records = bool(settings.record_trace)
         self.first_contact = asyncio.Event()
         self.most_ready = 0  # at any one time
         self._num_wanted = settings.replicas or 1
@@ -165,11 +167,11 @@ class Fleet(Replicas):
             if not (member := self.members.get(replica.id)):
                 raise GoneError(f"replica {replica.id} is gone")
             with member.remote.generate(request, decision.proposal) as deltas:
+                self._streams[request.id] = deltas
                 while True:
                     delta = await deltas.get()
                     if delta.start and "stale" in delta.start.missed:
                         member.needs_repair = True
-                    member.last_token = time.monotonic()
                     entry.saw(delta)
                     yield delta
                     if delta.finish_reason:
@@ -182,6 +184,8 @@ class Fleet(Replicas):
             raise
         finally:
             del self.placed[request.id]
+            if stream := self._streams.pop(request.id, None):
+                entry.output += stream.unread
             if not entry.start:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
             if may_return:
@@ -193,6 +197,11 @@ class Fleet(Replicas):
 
     def find_place(self, request_id: str) -> Start | None:
         return self.placed.get(request_id)
+
+    def tap(self, request_id: str, tap: Tap) -> None:
+        # If its client left, a recording would lack the tokens that had not been read.
+        if not self._records and (stream := self._streams.get(request_id)):
+            stream.tap = tap
 
     def is_quiet(self, replica_id: str) -> bool:
         replica = self.router.replicas.get(replica_id)
@@ -276,7 +285,7 @@ class Fleet(Replicas):
                     "poll", index.seq, repair, held, timeout=_POLL_TIMEOUT_SECONDS
                 )
             except SilentError:
-                if member.last_token < began:  # A replica that sends tokens is only busy.
+                if member.remote.last_token < began:  # A replica that sends tokens is only busy.
                     raise
             else:
                 index.apply(update, time.monotonic())

@@ -1,4 +1,4 @@
-"""On one machine the ingresses answer HTTP themselves: a proxy would add to each token's cost."""
+"""Given a port, the ingresses answer HTTP themselves: a proxy would multiply a token's cost."""
 
 import asyncio
 import socket
@@ -30,14 +30,24 @@ def bind_port(host: str, port: int, is_shared: bool = False) -> socket.socket:
     return listening
 
 
-def listen(app: ASGIApp, listening: socket.socket, linger_s: float) -> asyncio.Task[None]:
-    """Serve `app` on the running loop, until the task is cancelled.
+class Listener:
+    """Serves `app` on the running loop."""
 
-    The end of a reply that its client never reads is thrown away after `linger_s`.
-    """
-    if option := getattr(socket, "TCP_USER_TIMEOUT", None):
-        listening.setsockopt(socket.IPPROTO_TCP, option, min(int(1000 * linger_s), 2**31 - 1))
-    config = uvicorn.Config(
+    def __init__(self, app: ASGIApp, listening: socket.socket, linger_s: float) -> None:
+        """The end of a reply that its client never reads is thrown away after `linger_s`."""
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            listening.setsockopt(socket.IPPROTO_TCP, option, min(int(1000 * linger_s), 2**31 - 1))
+        self._server = uvicorn.Server(_configure(app))
+        self.task = asyncio.create_task(self._server.serve([listening]))
+
+    def stop_accepting(self) -> None:
+        """Leave new connections to the other ingresses."""
+        for server in self._server.servers if self._server.started else ():
+            server.close()
+
+
+def _configure(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
         _WithRequestId(app),
         lifespan="off",
         ws="none",
@@ -47,7 +57,6 @@ def listen(app: ASGIApp, listening: socket.socket, linger_s: float) -> asyncio.T
         log_level="error",
         access_log=False,
     )
-    return asyncio.create_task(uvicorn.Server(config).serve([listening]))
 
 
 class _WithRequestId:

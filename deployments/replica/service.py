@@ -4,10 +4,11 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from prometheus_client.core import Metric
 
+from cache.hashing import BlockHash
 from deployments.config import Settings
 from deployments.protocol import Delta, Request
 from deployments.replica.core import ReplicaCore
@@ -47,6 +48,9 @@ class ReplicaService:
 
     def generate(self, request: Request, proposal: Proposal) -> AsyncGenerator[Delta, None]:
         return self._core.generate(request, proposal)
+
+    def chain_of(self, proposal: Proposal) -> Sequence[BlockHash]:
+        return () if proposal.slot is None else self._core.state.slots.slots[proposal.slot].chain
 
     async def prefill_ahead(self, request: Request, after: str) -> None:
         """`after` is the id of the conversation's last turn."""

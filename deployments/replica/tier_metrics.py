@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import repeat
 from typing import get_args
 
 from cache.bookkeeping import Bookkeeping
@@ -72,9 +73,10 @@ class TierMetrics:
 
     def use(self, chain: Sequence[BlockHash]) -> None:
         """Call with the lock held."""
-        now = time.monotonic()
-        for last_used in self._last_used.values():
-            last_used.update(dict.fromkeys(last_used.keys() & chain, now))
+        now, width = time.monotonic(), self._blocks_per_chunk
+        for tier, last_used in self._last_used.items():
+            keys = chain if tier == "device" else chain[width - 1 :: width]
+            last_used.update(zip(filter(last_used.__contains__, keys), repeat(now)))
 
     def _on_event(self, event: Event) -> None:
         now = time.monotonic()

@@ -32,7 +32,7 @@ class Link(Wire):
     def __init__(self, replica_id: str) -> None:
         super().__init__()
         self.streams: dict[int, Mailbox] = {}
-        self.last_heard = -math.inf  # from any stream. Beginning one counts too.
+        self.last_token = self.last_begun = -math.inf  # of any stream
         self._id, self._numbers = replica_id, count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._shared: Sequence[int] | None = None  # the prompt that the replica keeps for choices
@@ -59,7 +59,7 @@ class Link(Wire):
         number = self._begin("generate", (replace(request, prompt=(), hashes=[]), packed, proposal))
         if request.follows:
             self._shared = request.prompt
-        self.streams[number], self.last_heard = Mailbox(), time.monotonic()
+        self.streams[number], self.last_begun = Mailbox(), time.monotonic()
         return number, self.streams[number]
 
     def end(self, number: int) -> None:
@@ -71,7 +71,7 @@ class Link(Wire):
         for number, result in messages:
             if mailbox := streams.get(number):
                 mailbox.put(result)
-                self.last_heard = now
+                self.last_token = now
             elif (answer := self._calls.get(number)) and not answer.done():
                 answer.set_result(result)
 
@@ -93,6 +93,10 @@ class Served(Protocol):
 
     def generate(self, request: Request, proposal: Proposal) -> AsyncGenerator[Delta, None]: ...
 
+    def chain_of(self, proposal: Proposal) -> Sequence[BlockHash]:
+        """Return the hashes with which a request that has this proposal is likely to begin."""
+        ...
+
 
 class Session(Wire):
     """The replica's end."""
@@ -110,7 +114,9 @@ class Session(Wire):
         for number, method, args in messages:
             if method == "generate":
                 request, packed, proposal = args
-                work = self._generate(number, self._with_prompt(request, packed), proposal)
+                work = self._generate(
+                    number, self._with_prompt(request, packed, proposal), proposal
+                )
                 self.generations.add(self._start(number, work))
             elif method:
                 self._start(number, self._call(number, method, args))
@@ -123,8 +129,10 @@ class Session(Wire):
             if not task.cancelling():  # A second time would break its clean-up.
                 task.cancel()
 
-    def _with_prompt(self, request: Request, packed: _Packed | None) -> Request:
-        prompt, hashes = (packed[0], unpack_hashes(*packed[1:])) if packed else self._shared
+    def _with_prompt(self, request: Request, packed: _Packed | None, proposal: Proposal) -> Request:
+        prompt, hashes = self._shared
+        if packed:
+            prompt, hashes = packed[0], unpack_hashes(*packed[1:], self._served.chain_of(proposal))
         if request.follows:
             self._shared = prompt, hashes
         return replace(request, prompt=prompt, hashes=hashes)

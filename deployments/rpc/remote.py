@@ -24,6 +24,10 @@ class RemoteReplica:
         self._id, self._actor = replica_id, actor
         self._link, self._connecting = Link(replica_id), asyncio.Lock()
 
+    @property
+    def last_token(self) -> float:
+        return self._link.last_token
+
     async def call(self, method: str, *args: object, timeout: float = 5) -> Any:
         """Raise `EngineError` for any failure, and `SilentError` if there is no answer in time."""
         try:
@@ -47,7 +51,8 @@ class RemoteReplica:
 
     def cut_silent(self, seconds: float) -> bool:
         """Fail its streams if all have been silent so long, and say whether it has any."""
-        if self._link.streams and time.monotonic() - self._link.last_heard > seconds:
+        last_heard = max(self.last_token, self._link.last_begun)
+        if self._link.streams and time.monotonic() - last_heard > seconds:
             self.close()
         return bool(self._link.streams)
 

@@ -25,10 +25,12 @@ def free_memory() -> int:
 def freeze_heap() -> None:
     """Keep all that start-up has loaded out of later garbage collections.
 
-    Going through torch's and transformers' objects would pause every stream for half a second.
+    Going through torch's and transformers' objects would pause every stream for half a second. It
+    also collects less often, since each time it goes through the objects of running requests.
     """
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def identify_folder(path: Path) -> tuple[str, Path]:

@@ -45,3 +45,19 @@ def test_an_engine_that_cannot_start_says_why(monkeypatch, model_dir, installed,
     monkeypatch.setattr(vllm_start, "is_installed", lambda: installed)
     with pytest.raises(StartupError, match=message):
         resolve(Settings(model=str(model_dir), device="cuda", **settings))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "expected"),
+    [
+        (0, {"replicas": 16}, 1),
+        (4, {}, 1),
+        (8, {}, 2),
+        (8, {"ingresses": 1}, 1),
+        (2, {"max_replicas": 9}, 3),
+    ],
+)
+def test_the_number_of_ingresses_follows_the_gpus(monkeypatch, model_dir, gpus, settings, expected):
+    monkeypatch.setattr(app, "count_gpus", lambda: gpus)
+    ingress = app.build({"model": str(model_dir), "engine": "torch", **settings})
+    assert ingress._bound_deployment.num_replicas == expected

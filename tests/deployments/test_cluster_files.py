@@ -73,7 +73,8 @@ def test_the_arguments_ask_for_vllm_on_gpus_with_both_tiers(name):
 
 
 def test_one_box_listens_on_loopback_only():
-    assert ServeDeploySchema.model_validate(CONFIGS["gpu.yaml"]).http_options.host == "127.0.0.1"
+    config = ServeDeploySchema.model_validate(CONFIGS["gpu.yaml"])
+    assert (config.proxy_location, config.applications[0].args["host"]) == ("Disabled", "127.0.0.1")
 
 
 @pytest.mark.parametrize(

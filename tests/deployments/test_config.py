@@ -17,7 +17,7 @@ from tests.resources import ROOT
         ({"kv_cache_tokens": 100, "max_context": 100}, "max_context is above the 96 tokens"),
         ({"kv_cache_tokens": 8}, "kv_cache_tokens holds no block"),
         ({"ram_cache": True}, "ram_cache: it needs a value"),
-        ({"port": 80}, "deployments.local only"),
+        ({"host": "::"}, "host needs port"),
     ],
 )
 def test_a_bad_setting_is_named(args, message):

@@ -37,8 +37,7 @@ def private_environment(home):
 @pytest.mark.thorough
 def test_a_small_copy_of_the_gpu_file_serves_a_chat_and_fills_its_tiers(tmp_path):
     config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
-    config["applications"][0]["args"] |= SMALL
-    port = config["http_options"]["port"] = free_port()
+    config["applications"][0]["args"] |= SMALL | {"port": (port := free_port())}
     file = tmp_path / "small.yaml"
     file.write_text(yaml.safe_dump(config))
     with run_server([SERVE, "run", file], port, private_environment(tmp_path)) as server:
@@ -64,7 +63,8 @@ def test_serves_own_scaling_is_honoured_from_zero_replicas_and_back_to_zero(tmp_
     [application] = config["applications"]
     application["args"] = SMALL | {"engine": "torch", "replicas": 2}
     application["deployments"] = [{"name": "Replica", "autoscaling_config": scaling}]
-    port = config["http_options"]["port"] = free_port()
+    del config["proxy_location"]  # This one runs behind Serve's proxy.
+    config["http_options"] = {"host": "127.0.0.1", "port": (port := free_port())}
     (file := tmp_path / "zero.yaml").write_text(yaml.safe_dump(config))
     with run_server([SERVE, "run", file], port, private_environment(tmp_path)) as server:
         assert (server.replicas(), server.metric("replicas", state="wanted")) == ([], 0)

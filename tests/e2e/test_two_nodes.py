@@ -1,4 +1,4 @@
-"""A Ray of two nodes with one replica each, through Serve's proxy. The last test loses a node."""
+"""A Ray of two nodes with one replica each. The last test loses a node."""
 
 import secrets
 import tempfile
@@ -46,7 +46,7 @@ def server(nodes, tmp_path_factory):
     head, worker = nodes
     folder = tmp_path_factory.mktemp("cluster")
     config = yaml.safe_load((ROOT / "deployments/gpu.yaml").read_text())
-    config["applications"][0]["args"] = SMALL
+    config["applications"][0]["args"] = SMALL | {"port": 8000}
     (folder / "small.yaml").write_text(yaml.safe_dump(config))
     address = f"{head.address}:6379"
     env = private_environment(folder) | {
@@ -70,7 +70,7 @@ def server(nodes, tmp_path_factory):
             node.run(*ray, *role, *sizes, env=env)
         stack.enter_context(head.network())
         command = head.command(SERVE, "run", folder / "small.yaml")
-        server = stack.enter_context(run_server(command, config["http_options"]["port"], env))
+        server = stack.enter_context(run_server(command, 8000, env))
         stack.callback(head.close)  # Serve's own shutdown would wait for the lost node.
         server.on = {replica["node"]: replica["id"] for replica in server.replicas()}
         yield server

@@ -73,7 +73,7 @@ def test_a_gap_in_the_events_is_mended_by_a_snapshot():
     for _ in range(5000):
         replica.state.log.emit(Removed("device", []))
     cluster.deliver_events()
-    assert cluster.router.replicas["0"].device.keys == set(
+    assert set(cluster.router.replicas["0"].device) == set(
         shorten(replica.hasher.hash(letters("AB")))
     )
 

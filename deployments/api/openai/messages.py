@@ -54,7 +54,7 @@ class Message(Schema):
     refusal: Text | None = None
     reasoning_content: Text | None = None
     reasoning: Text | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: Text | None = None
     function_call: FunctionCall | None = None
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from functools import partial
 
 from deployments.api.admission import charge
@@ -45,12 +46,12 @@ async def delete_response(name: str, salt: str, incoming: Incoming) -> str:
     return dump({"id": name, "object": "response", "deleted": True})
 
 
-async def _prepare(incoming: Incoming) -> Job:
+async def _prepare(incoming: Incoming) -> tuple[Callable[[], Job], int]:
     body, owner, wanted = await incoming.work(partial(_parse, incoming))
     found = await incoming.services.responses.read(wanted)
     stored = {wanted[key]: text for key, text in found.items()}
     incoming.ticket.body.add(_BYTES_PER_STORED_BYTE * (size := sum(map(len, found.values()))))
-    return await incoming.work(partial(_response_job, incoming, body, owner, stored), size)
+    return partial(_response_job, incoming, body, owner, stored), size
 
 
 def _parse(incoming: Incoming) -> tuple[ResponsesBody, Owner, dict[bytes, tuple[str, Part]]]:

@@ -50,12 +50,15 @@ class Transfers:
         """Save the chunks and checkpoints that a sequence has completed since the last call."""
         if not self._state.tiers.capacities:
             return
-        chunks = self._state.planner.saves(
-            sequence.hashes, sequence.num_saved, sequence.num_computed
-        )
+        planner = self._state.planner
+        if not sequence.num_saved:  # Earlier turns have saved most of a long prompt.
+            keys = planner.keys(sequence.hashes)
+            lacking = (n for n, key in enumerate(keys) if self._state.tiers.lacks(key))
+            sequence.num_saved = next(lacking, len(keys)) * planner.chunk_size
+        chunks = planner.saves(sequence.hashes, sequence.num_saved, sequence.num_computed)
         sequence.num_saved = sequence.num_computed
         self._queue_saves(chunks, sequence.blocks, now)
-        reached = sequence.num_computed // self._state.planner.block_size
+        reached = sequence.num_computed // planner.block_size
         for point in sorted(point for point in sequence.unsaved_points if point <= reached):
             sequence.unsaved_points.remove(point)
             self.save_checkpoint(sequence, point, now)

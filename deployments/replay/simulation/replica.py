@@ -42,7 +42,10 @@ class SimulatedTiers:
         return next((tier for tier, table in self.tables.items() if key in table), None)
 
     def wants(self, chunk: Chunk) -> bool:
-        return any(chunk.key not in table for table in self.tables.values())
+        return self.lacks(chunk.key)
+
+    def lacks(self, key: BlockHash) -> bool:
+        return any(key not in table for table in self.tables.values())
 
     def touch(self, keys: Sequence[BlockHash], until: float) -> None:
         for table in self.tables.values():

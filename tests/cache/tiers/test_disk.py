@@ -36,7 +36,7 @@ def indexed(replica):
     replica.store.disk.flush()
     index = ReplicaIndex("replica")
     index.apply(replica.state.update(None, replica.scheduler.load(), 0), 0)
-    return index.disk.keys
+    return set(index.disk)
 
 
 def test_a_restart_finds_the_chunks_and_tells_the_router(start, tmp_path):
@@ -165,4 +165,4 @@ def test_evicting_another_models_chunk_leaves_ours_of_the_same_prompt_indexed(st
         replica.run(letters(word))
         index.apply(replica.state.update(index.seq, replica.scheduler.load(), 0), 0)
     assert not foreign.exists()
-    assert index.disk.keys == set(shorten([key, *replica.hasher.hash(letters("B"))]))
+    assert set(index.disk) == set(shorten([key, *replica.hasher.hash(letters("B"))]))

@@ -11,7 +11,7 @@ import pytest
 import uvicorn
 
 from deployments.api import slow_clients
-from deployments.ingress.listener import bind_port, listen
+from deployments.ingress.listener import Listener, bind_port
 from deployments.proxy import Bounded
 from tests.deployments.api.scripted import COMPLETIONS
 
@@ -46,7 +46,7 @@ async def client(request, app, deadlines):
         config = uvicorn.Config(noting_its_end, lifespan="off", log_config=None)
         serving = asyncio.create_task(uvicorn.Server(config).serve([listening]))
     else:
-        serving = listen(noting_its_end, listening, 3600)
+        serving = Listener(noting_its_end, listening, 3600).task
     with listening, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(listening.getsockname())

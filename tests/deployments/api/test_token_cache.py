@@ -157,7 +157,7 @@ def test_only_new_pages_are_hashed(model, algorithm, monkeypatch):
     expected = hasher.hash(tokens), hasher.hash(tokens, "another")
     cache.hash(hasher, tokens[:20_000], "")
     monkeypatch.setattr(BlockHasher, "chain", lambda *a: hashed.extend(a[2]) or chain(*a))
-    assert (cache.hash(hasher, tokens, ""), len(hashed)) == (expected[0], 20_500 - 39 * 512)
+    assert (cache.hash(hasher, tokens, ""), len(hashed)) == (expected[0], 20_500 - 19 * 1024)
     assert cache.hash(hasher, tokens, "another") == expected[1]
 
 

@@ -1,6 +1,7 @@
 """Toy replicas in place of Ray's, as a fleet calls them."""
 
 import asyncio
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ class Control:
     """Stands for a `RemoteReplica`. A test decides what goes wrong with its calls."""
 
     def __init__(self, name, calls):
-        self._name, self._calls = name, calls
+        self._name, self._calls, self.last_token = name, calls, 0
         self.state, self.load, self.updates = ToyReplica().state, Load(), []
         self.error = None
         self.before_failing = lambda: asyncio.sleep(0)
@@ -45,7 +46,11 @@ class Control:
     @contextmanager
     def generate(self, request, proposal):
         self._calls.sent.append((self._name, request))
-        yield SimpleNamespace(get=lambda: self._calls.next_delta(self._name))
+        yield SimpleNamespace(get=self._next_delta, unread=[])
+
+    async def _next_delta(self):
+        delta, self.last_token = await self._calls.next_delta(self._name), time.monotonic()
+        return delta
 
     def cut_silent(self, seconds):
         self._calls.cut.append(self._name)

@@ -73,13 +73,14 @@ async def test_a_stale_prediction_is_repaired_by_listing_only_what_is_wrong(
     control.state.log.sources.append(lambda: [Stored("disk", held), Stored("device", held)])
     fleet = await new_fleet({"a": control})
     index, right = fleet.router.replicas["a"], set(shorten(held))
-    index.device.keys ^= {b"invented", held[7][:8]}
-    index.ram.keys.add(b"invented")
+    index.device.remove(held[7:8])
+    for tier in index.device, index.ram:
+        tier.update([b"invented"])
     calls.queues["a"].put_nowait(Delta([7], "length", Start({}, missed={"stale": 16})))
     await collect(fleet)
-    await eventually(lambda: (index.device.keys, index.ram.keys) == (right, set()))
+    await eventually(lambda: (set(index.device), set(index.ram)) == (right, set()))
     later = [event for update in control.updates[1:] for event in update.events]
-    assert (index.disk.keys, {event.tier for event in later}) == (right, {"device", "ram"})
+    assert (set(index.disk), {event.tier for event in later}) == (right, {"device", "ram"})
     assert sum(len(event.hashes) for event in later) < 300
 
 

@@ -42,6 +42,9 @@ class Counting:
             await asyncio.sleep(0)
             self.running.remove(request.id)
 
+    def chain_of(self, proposal):
+        return BlockHasher(16).hash([*range(1, 5000), *range(500)])
+
     async def echo(self, value):
         if isinstance(value, Exception):
             raise value

@@ -94,7 +94,7 @@ class ReplicaMachine(RuleBasedStateMachine):
         load = self.replica.scheduler.load()
         self.index.apply(update := self.replica.state.update(self.index.seq, load, 0, Repair()), 0)
         assert not self.index.compare(update)
-        self.index.device.keys.clear()
+        self.index.device.clear()
         repair = Repair(self.index.compare(update))
         self.index.apply(self.replica.state.update(self.index.seq, load, 0, repair), 0)
 
@@ -123,7 +123,7 @@ class ReplicaMachine(RuleBasedStateMachine):
         state = self.replica.state
         self.index.apply(state.update(self.index.seq, self.replica.scheduler.load(), 0), 0)
         held = set(self.replica.pool.by_hash).union(*(pool.by_hash for pool in self.pools))
-        assert self.index.device.keys == set(shorten(held))
+        assert set(self.index.device) == set(shorten(held))
         assert len(self.index.ram) == len(self.replica.store.ram)
         assert all(key in self.index.ram for key in self.replica.store.ram._last_used)
         assert self.index.slots == list(map(SlotSummary.of, state.slots.slots))
