@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
+from contextlib import ExitStack
 
+import httpx
 import pytest
 
 from benchmarks.server import wait_until
@@ -26,6 +28,8 @@ def log(tmp_path_factory):
 def server(tmp_path_factory, model_dir, log):
     settings = {"replicas": 1, "ingresses": 2, "kv_cache_tokens": 2**17, "request_log": log}
     with serve_cued(tmp_path_factory.mktemp("model"), model_dir, **settings) as server:
+        server.http.headers["connection"] = "close"  # Each request may reach either ingress.
+        wait_until(lambda: server.metric("sibling_ingresses") == 2)
         yield server
 
 
@@ -156,3 +160,27 @@ def test_a_compacted_conversation_gives_up_its_lease(server):
     assert len(long_leases()) == 1
     send([rules, user(words("own summary", 100))], "long")
     wait_until(lambda: not long_leases())
+
+
+def test_killing_one_of_two_ingresses_fails_only_its_own_connections(server):
+    def holder(response):
+        port = response.extensions["network_stream"].get_extra_info("client_addr")[1]
+        ports = {p: [c.raddr and c.raddr.port for c in p.net_connections()] for p in ingresses}
+        return next(process for process in ingresses if port in ports[process])
+
+    def ends_well(lines):
+        try:
+            return "data: [DONE]" in lines
+        except httpx.TransportError:
+            return False
+
+    ingresses, streams = server.ingresses(), []
+    body = {"prompt": "Go", "max_tokens": 1500, "ignore_eos": True, "stream": True}
+    with ExitStack() as stack:
+        while len({process for process, _ in streams}) < 2:
+            response = stack.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+            streams.append((holder(response), response.iter_lines()))
+        streams[-1][0].kill()
+        assert [ends_well(lines) for _, lines in streams] == [True] * (len(streams) - 1) + [False]
+    assert [server.complete("Hi").status_code for _ in range(10)] == [200] * 10
+    wait_until(lambda: server.metric("requests_running") == 0)

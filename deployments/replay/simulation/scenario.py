@@ -20,7 +20,6 @@ PARTS = (*REPLICA_PARTS, "admission")
 class Scenario:
     policy: str = "warmslot"
     replicas: int = 8
-    ingresses: int = 1  # for `warmslot`. Each request goes to one at random.
     cache_tokens: int = 500_000  # this and the tiers are for each replica
     ram_tokens: int = 0
     disk_tokens: int = 0
@@ -44,6 +43,7 @@ class Scenario:
     warm_up_s: float = 600
     max_think_s: float = 600
     seed: int = 0
+    ingresses: int = 1  # for `warmslot`. Each request goes to one at random.
 
     @property
     def steps(self) -> Profile:

@@ -238,3 +238,14 @@ def test_a_client_that_marks_everything_costs_the_others_under_a_tenth_of_their_
         return summarise([sample for sample in samples if not sample.is_marked])["hit_rate"]
 
     assert 0.9 < others_hit_rate() / others_hit_rate(cache_control_share=0) != 1
+
+
+def test_several_ingresses_learn_from_all_requests_as_one_does(monkeypatch):
+    def hit_rate(ingresses):
+        scenario = Scenario(replicas=2, cache_tokens=60_000, ingresses=ingresses)
+        return summarise(samples(chats(500), scenario), None)["hit_rate"]
+
+    alone = hit_rate(1)
+    assert hit_rate(4) == pytest.approx(alone, abs=0.02)
+    monkeypatch.setattr("router.router.Router.hear", lambda *_: None)
+    assert hit_rate(4) < alone - 0.04
