@@ -57,7 +57,7 @@ class Pretend:
         self._tokenizer = Tokenizer.from_file(str(self.model / "tokenizer.json"))
 
     def serve(
-        self, checkout: Path = ROOT, app: str = "", **settings: object
+        self, checkout: Path = ROOT, app: str = "", **settings: Any
     ) -> AbstractContextManager[Server]:
         port = free_port()
         command = local_command(**SETTINGS | {"model": self.model, "port": port} | settings)

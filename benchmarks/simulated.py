@@ -118,8 +118,21 @@ def marks(arguments: argparse.Namespace) -> None:
         show(name, scenario.sessions, share, *hit_rates)
 
 
+def ingresses(arguments: argparse.Namespace) -> None:
+    """Each request goes to any of the ingresses."""
+    [busy] = list_scenarios(["warmslot"], [], {}, read_profile("qwen3-32b-tp2"))
+    cases = [(CHAT, Scenario()), *((AGENTS, replace(busy, sessions=n)) for n in (64, 128))]
+    keys = ("hit_rate", "total_mean_s", "ttft_p99_s")
+    show("Trace", "Conversations", "Ingresses", *keys)
+    for name, scenario in cases:
+        runs = [replace(scenario, ingresses=count) for count in (1, 2, 4)]
+        for run, figures in zip(runs, run_all(arguments.data / name, runs), strict=True):
+            show(name, run.sessions, run.ingresses, *map(figures.get, keys))
+
+
 def main() -> None:
     tables = {"chat": chat, "one-cache": one_cache, "agents": agents, "marks": marks}
+    tables["ingresses"] = ingresses
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count, repeat
-from typing import Any
+from typing import Any, cast
 
 from cache.hashing import BlockHash
 
@@ -112,7 +112,7 @@ class EvictionQueue:
                 self._num_listed -= len(entry[3])
                 self._put_each([each for each in entry[3] if self._entries.get(each) is entry])
                 continue
-            kept_until, minus_depth, block, last_used = entry
+            kept_until, minus_depth, block, last_used = cast(_Entry, entry)
             if self._entries.get(block) is not entry:
                 continue
             if self._kept_until(block, last_used) <= kept_until:

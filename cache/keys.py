@@ -17,6 +17,10 @@ class KeySet:
     Keys lie side by side in short strings of bytes, and a look-up searches one of those.
     """
 
+    _rows: list[bytes]
+    _mask: int
+    _size: int
+
     def __init__(self) -> None:
         self.clear()
 

@@ -63,7 +63,8 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int], now: float | None = None) -> None:
         """Drop a reference. Without `now`, having held it does not count as a use."""
-        references, hashes, last_used, idle = self.references, self._hashes, self._last_used, []
+        references, hashes, last_used = self.references, self._hashes, self._last_used
+        idle: list[int] = []
         for block in blocks:
             if (left := references[block] - 1) < 0:
                 raise ValueError(f"block {block} was released twice")

@@ -15,6 +15,7 @@ from deployments.engines.loading import check_engine, choose_engine, engine_advi
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import Replica
 from deployments.replica.kv_exchange import HANDOVER_SECONDS
+from deployments.startup.machine import count_cores
 from deployments.startup.model_files import fetch_model
 
 # Our scheduler does the admission, so Serve must never hold a call back.
@@ -45,7 +46,10 @@ def resolve(settings: Settings) -> Settings:
     settings = settings.model_copy(update={"device": device, "replicas": replicas})
     if device == "cuda" and "ingresses" not in settings.model_fields_set:
         most_gpus = (settings.max_replicas or replicas) * settings.num_workers
-        settings = settings.model_copy(update={"ingresses": -(-most_gpus // GPUS_PER_INGRESS)})
+        ingresses = -(-most_gpus // GPUS_PER_INGRESS)
+        if settings.port:  # They all run on one machine.
+            ingresses = min(ingresses, max(1, count_cores() // 2))
+        settings = settings.model_copy(update={"ingresses": ingresses})
     # The engine decides which files are fetched, and a GGUF file then decides the engine.
     likely = settings.model_copy(update={"engine": choose_engine(settings)})
     model_dir = fetch_model(likely, weights=False)

@@ -2,13 +2,18 @@
 
 Past some number of conversations, each miss evicts one that is due, which then misses too. No
 choice of replica ends that, but letting fewer take turns does.
+
+Routers tell each other what they hold, so all see one queue, and each lets its own requests go when
+their turn has come.
 """
 
 import math
 from bisect import insort
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from router.index import ReplicaIndex
+from router.messages import Held, News, Placed, Withdrawn
 from router.policy import AGING, Prompt
 from router.router import Decision, Router
 
@@ -18,6 +23,8 @@ _HARMLESS_SHARE = 0.02  # of a replica's cache. So short a prompt displaces too 
 # On its replica, an overdue request lets others pass for _YIELD * (max_hold_s + its own work).
 _YIELD = 3
 _PROBE_SECONDS = 1  # between looks at whether another request has brought a held one's prefix
+_TURN_SECONDS = 2  # A router that has let an opening wait for so long is taken to be gone.
+_rank = attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +37,15 @@ class _Held:
     warm_at: int  # the block that would make it warm
 
 
+@dataclass(eq=False, slots=True)
+class _HeldElsewhere:
+    request_id: str
+    deadline: float
+    rank: tuple[int, float]
+    num_needed: int
+    turn_began: float = math.inf
+
+
 class Admission:
     """Offer it each request, and review it after news from a replica and at the `deadline`.
 
@@ -39,6 +55,7 @@ class Admission:
     def __init__(self, router: Router, max_hold_s: float) -> None:
         self._router, self._max_hold_s = router, max_hold_s
         self.held: list[_Held] = []  # in order of rank
+        self.held_elsewhere: dict[str, _HeldElsewhere] = {}
         self._next_probe = 0.0
 
     @property
@@ -49,11 +66,23 @@ class Admission:
         decision = self._router.decide(prompt, now)
         self._router.record(decision, now)
         held = self._hold(decision, now)
-        if not held or (not self.held and held.num_needed <= decision.chosen.replica.room):
+        is_first = not (self.held or self._others(now))
+        if not held or (is_first and held.num_needed <= decision.chosen.replica.room):
             self._router.commit(decision)
             return [decision]
-        insort(self.held, held, key=lambda each: each.rank)
+        insort(self.held, held, key=_rank)
+        self._router.tell(Held(prompt.request_id, prompt.priority, held.work_s, held.num_needed))
         return self.review(now)
+
+    def hear(self, news: News, now: float) -> None:
+        """Take another router's news. Review it afterwards."""
+        self._router.hear(news, now)
+        if isinstance(news, Held):
+            rank = news.priority, now + AGING * news.work_s
+            held = _HeldElsewhere(news.request_id, now + self._max_hold_s, rank, news.num_needed)
+            self.held_elsewhere[news.request_id] = held
+        elif isinstance(news, Placed | Withdrawn):
+            self.held_elsewhere.pop(news.request_id, None)
 
     def review(self, now: float) -> list[Decision]:
         if probes := now >= self._next_probe:
@@ -62,9 +91,16 @@ class Admission:
         if any(map(_is_past_saving, replicas)):
             return self._release_all(now)
         openings, passed_over = None, math.inf  # the most urgent priority that is left waiting
-        for held in list(self.held) if replicas else ():
-            prompt, openings = held.first.prompt, openings or _Openings(replicas)
-            names = openings.take(held.num_needed) if prompt.priority <= passed_over else []
+        queue: list[_Held | _HeldElsewhere] = [*self.held, *self._others(now)]
+        for held in sorted(queue, key=_rank) if replicas and self.held else ():
+            priority, openings = held.rank[0], openings or _Openings(replicas)
+            names = openings.take(held.num_needed) if priority <= passed_over else []
+            if isinstance(held, _HeldElsewhere):
+                held.turn_began = min(held.turn_began, now) if names else math.inf
+                # What room it leaves is known only once its router has placed it.
+                passed_over = -math.inf if names else min(passed_over, priority)
+                continue
+            prompt = held.first.prompt
             if (
                 not names
                 and probes
@@ -83,11 +119,21 @@ class Admission:
             if held.first.prompt.request_id == request_id:
                 held.first.access.is_interrupted = True  # If it comes again, it is the same turn.
                 self.held.remove(held)
+                self._router.tell(Withdrawn(request_id))
                 return
 
     def stop_holding(self, now: float) -> list[Decision]:
         self._max_hold_s = 0
         return self._release_all(now)
+
+    def _others(self, now: float) -> list[_HeldElsewhere]:
+        """Return what other routers hold, as far as they are still there."""
+        self.held_elsewhere = {
+            name: held
+            for name, held in self.held_elsewhere.items()
+            if now < min(held.deadline, held.turn_began) + _TURN_SECONDS
+        }
+        return list(self.held_elsewhere.values())
 
     def _release_all(self, now: float) -> list[Decision]:
         names = list(self._router.replicas)

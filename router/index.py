@@ -1,6 +1,6 @@
 """Which replica holds which prefix, as far as its events and our own dispatches tell."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +12,9 @@ from cache.keys import KeySet, checksums, in_buckets
 from cache.rates import Rates
 from cache.slots import Slot
 from router.evictions import Evictions
-from router.messages import Load, Update
+from router.messages import Load, Placed, Update
+
+_HEARD_SECONDS = 1  # within which a replica accepts another router's request, if it ever does
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class ReplicaIndex:
         self._promised: Counter[BlockHash] = Counter()
         self._unaccepted: dict[str, range] = {}  # what to compute that `load` does not yet include
         self._yielding: set[str] = set()  # those of them that will be deferred
+        self._heard: deque[tuple[float, str]] = deque()  # other routers' among them, and until when
 
     @property
     def queued_tokens(self) -> int:
@@ -142,6 +145,13 @@ class ReplicaIndex:
         if yields:
             self._yielding.add(request_id)
 
+    def hear(self, placed: Placed, now: float) -> None:
+        """Count the work that another router has sent it."""
+        self._unaccepted[placed.request_id] = placed.work
+        self._heard.append((now + _HEARD_SECONDS, placed.request_id))
+        if placed.yields:
+            self._yielding.add(placed.request_id)
+
     def settle(self, request_id: str) -> None:
         """Leave it to the events to say what became of a request."""
         self._unaccepted.pop(request_id, None)
@@ -161,6 +171,8 @@ class ReplicaIndex:
                 self.settle(request_id)
         for event in update.events:
             self._apply(event)
+        while self._heard and self._heard[0][0] < now:
+            self.settle(self._heard.popleft()[1])
         self.seq, self.load, self.rates = update.seq, update.load, update.rates
         self.capacity, self.num_leases = update.capacity, update.num_leases
         self._num_warm, self.num_marked = update.num_warm, update.num_marked

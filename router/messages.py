@@ -74,10 +74,38 @@ class Arrived:
 
 
 @dataclass(frozen=True, slots=True)
+class Held:
+    request_id: str
+    priority: int
+    work_s: float
+    num_needed: int  # blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Withdrawn:
+    """It was held, and its client has left."""
+
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    request_id: str
+    replica_id: str
+    work: range  # the positions that it will compute
+    yields: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Forgotten:
+    """The caches have been cleared."""
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     request_id: str
     num_output: int
     ending: int
 
 
-News = Arrived | Ended
+News = Arrived | Held | Withdrawn | Placed | Ended | Forgotten

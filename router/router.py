@@ -11,7 +11,7 @@ from router.evictions import Evictions
 from router.history import Ancestry, History, Trail
 from router.index import Match, ReplicaIndex
 from router.leasing import Access, LeaseLearner, kind_of
-from router.messages import Arrived, Ended, News, Proposal
+from router.messages import Arrived, Ended, Forgotten, News, Placed, Proposal
 from router.misses import Prediction
 from router.policy import Policy, Prompt, Situation
 from router.slot_choice import SlotChoice, SlotChooser
@@ -66,7 +66,7 @@ class Router:
         self._block_size, self._policy = block_size, policy
         self._pulls, self._learns = pulls, learns
         self._learner = LeaseLearner()
-        self._tell = tell
+        self.tell = tell or (lambda news: None)
         self._heard: OrderedDict[str, Access] = OrderedDict()
         self._horizon = horizon
         self._history, self._evictions = History(horizon), Evictions(horizon)
@@ -143,23 +143,30 @@ class Router:
             if rates.prefill:
                 price, length = rates.steps.prefill_seconds, prompt.num_tokens
                 seconds = price(decision.predicted_tokens, length), price(0, length)
-            trail = decision.trail.beyond(decision.ancestry.num_seen)
+            # Now and then it tells the whole prompt, for a router that has missed its start.
+            num_known = decision.ancestry.num_seen * (decision.access.turns.bit_count() > 1)
+            trail = decision.trail.beyond(num_known)
             news = Arrived(prompt.request_id, trail, prompt.num_tokens, seconds)
             self._note_arrival(news, decision.access, now)
-            if self._tell:
-                self._tell(news)
+            self.tell(news)
 
     def hear(self, news: News, now: float) -> None:
         """Learn from a request at another router as from one's own."""
-        if isinstance(news, Arrived):
-            ancestry = self._history.look_up(news.trail)
-            access = _new_access(news.num_tokens, ancestry, self._block_size, now)
-            self._note_arrival(news, access, now)
-            self._heard[news.request_id] = access
-            if len(self._heard) > _MAX_HEARD:
-                self._heard.popitem(last=False)
-        elif running := self._heard.pop(news.request_id, None):
-            self._note_end(news, running, self._leases(running), now)
+        match news:
+            case Arrived():
+                ancestry = self._history.look_up(news.trail)
+                access = _new_access(news.num_tokens, ancestry, self._block_size, now)
+                self._note_arrival(news, access, now)
+                self._heard[news.request_id] = access
+                if len(self._heard) > _MAX_HEARD:
+                    self._heard.popitem(last=False)
+            case Placed() if replica := self.replicas.get(news.replica_id):
+                replica.hear(news, now)
+            case Ended() if running := self._heard.pop(news.request_id, None):
+                self._note_end(news, running, self._leases(running), now)
+            case Forgotten():
+                self._history = History(self._horizon)
+                self._evictions.clear()
 
     def commit(self, decision: Decision) -> None:
         """Count the request as placed, so that others with its prefix find it at once."""
@@ -168,6 +175,8 @@ class Router:
         sizes = prompt.num_tokens, match, num_uncached
         replica.promise(prompt.request_id, prompt.hashes, *sizes, yields=bool(prompt.yield_s))
         self._policy.placed(prompt, replica.id, num_uncached)
+        work = range(decision.predicted_tokens, prompt.num_tokens)
+        self.tell(Placed(prompt.request_id, replica.id, work, bool(prompt.yield_s)))
 
     def prefilled(self, decision: Decision) -> None:
         self._policy.prefilled(decision.prompt, decision.chosen.replica.id)
@@ -182,12 +191,12 @@ class Router:
         news = Ended(decision.prompt.request_id, num_output, ending)
         is_first = not decision.prompt.follows
         self._note_end(news, decision.access, decision.leases, now, is_first)
-        if self._tell and is_first:
-            self._tell(news)
+        if is_first:
+            self.tell(news)
 
     def forget_history(self) -> None:
-        self._history = History(self._horizon)
-        self._evictions.clear()
+        self.hear(Forgotten(), 0)
+        self.tell(Forgotten())
 
     def _note_arrival(self, news: Arrived, access: Access, now: float) -> None:
         self._fit_horizons()

@@ -23,6 +23,8 @@ class Lru(Generic[Value]):
             return value
 
     def put(self, key: bytes, value: Value) -> None:
+        if self._size(value) > self.max_bytes:  # It would push out all others, and then itself.
+            return
         with self._lock:
             if key in self._values:
                 self.num_bytes -= self._size(self._values.pop(key))

@@ -184,11 +184,12 @@ class JobRunner:
                 self._begin_stream()
                 self._queue(writer.opening_events(), 0)  # Its long pieces are already counted.
             take = partial(self._take, choice)
-            self._services.replicas.tap(choice.request.id, partial(generation.tap, take))
+            tap = partial(generation.tap, take)
             while True:
                 take(text)
                 if reason := answer.finish_reason:
                     break
+                self._services.replicas.tap(choice.request.id, tap)  # anew after a failover
                 text = await generation.read()
             if self._job.stream:
                 self._queue([writer.closing_events(reason)], 0)

@@ -31,7 +31,7 @@ def send_at_once(scope: Scope, body: bytes) -> bool:
 
     Through ASGI, with its middleware and the timers below, a token would cost three times as much.
     """
-    connection = scope.get(_CONNECTION)
+    connection = scope.get(_CONNECTION) if scope.get("http_version") == "1.1" else None
     if not connection or connection.is_closing() or connection.get_write_buffer_size():
         return False
     connection.write(b"%x\r\n%b\r\n" % (len(body), body))

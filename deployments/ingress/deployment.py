@@ -1,7 +1,6 @@
 """The Serve ingress: the HTTP routes in front of the fleet of replicas."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import ray
 from fastapi import FastAPI
 from prometheus_client.core import Metric
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.admission import MEMORY_PER_REPLICA, Budget
@@ -30,7 +30,7 @@ from deployments.ingress.auth import Keys, protect
 from deployments.ingress.failover import Failover
 from deployments.ingress.fleet import Fleet
 from deployments.ingress.gossip import Gossip
-from deployments.ingress.listener import Listener, bind_port
+from deployments.ingress.listener import Listener, bind_port, claim_port
 from deployments.ingress.metrics import IngressMetrics
 from deployments.ingress.recorder import Recorder
 from deployments.ingress.request_log import RefusalLog, RequestLog
@@ -113,6 +113,9 @@ class Ingress:
         if settings.port:
             # On a cluster, Serve starts an ingress's successor while it still runs.
             is_shared = settings.ingresses > 1 or not isinstance(settings, LocalSettings)
+            if is_shared:
+                cluster = ray.get_runtime_context().gcs_address
+                claim_port(settings.port, f"{serve.get_replica_context().app_name} at {cluster}")
             listening = bind_port(settings.host, settings.port, is_shared)
             self._listener = Listener(self._app, listening, settings.request_timeout_s)
 
@@ -158,7 +161,7 @@ class Ingress:
         elif isinstance(message, RememberedAnswer):
             self._answers.add(message)
         else:
-            self._fleet.router.hear(message, time.monotonic())
+            self._fleet.holding.hear(message)
 
     def _on_actors(self, actors: membership.Actors) -> None:
         self._fleet.set_members({name: RemoteReplica(name, actors[name]) for name in actors})
@@ -183,13 +186,17 @@ def _guess_context(settings: Settings, model_dir: Path) -> int:
 
 
 def _budget_limits(settings: Settings, fleet: Fleet) -> tuple[Callable[[], int], Callable[[], int]]:
-    """Both the memory and the number of further choices grow with the replicas.
+    """Both the memory and the number of further choices grow with its share of the replicas.
 
     The memory never shrinks, or losing a replica would end the streams of the others.
     """
     # Enough to keep a batch full, and too few to fill the queue behind it.
     choices_each = settings.max_running + min(settings.max_running, settings.max_queued // 2)
+
+    def own(num_replicas: int) -> int:
+        return -(-num_replicas // settings.ingresses)
+
     return (
-        lambda: settings.request_memory or MEMORY_PER_REPLICA * max(2, fleet.most_ready),
-        lambda: choices_each * max(1, len(fleet.router.replicas)),
+        lambda: settings.request_memory or MEMORY_PER_REPLICA * max(2, own(fleet.most_ready)),
+        lambda: choices_each * max(1, own(len(fleet.router.replicas))),
     )

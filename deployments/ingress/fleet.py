@@ -316,9 +316,10 @@ class Fleet(Replicas):
         while member.id not in self.router.replicas and member.remote.cut_silent(seconds):
             await asyncio.sleep(1)
         member.watchdog = None
+        if member.id not in self.router.replicas:
+            member.remote.close()  # The fault may be the connection's, and a new one may work.
         if not member.follower:
             del self.members[member.id]
-            member.remote.close()
             if member.is_silent:  # Serve would give it minutes to drain, while it keeps its GPU.
                 logger.warning("Replica %s is frozen, and is killed", member.id)
                 member.remote.kill()

@@ -10,6 +10,7 @@ from deployments.ingress.failover import ReplicaError
 from deployments.ingress.metrics import IngressMetrics
 from deployments.protocol import GoneError, OverloadedError
 from router.admission import Admission
+from router.messages import News
 from router.policy import Prompt
 from router.router import Decision, Router
 
@@ -45,7 +46,9 @@ class Holding:
             self._metrics.routing.observe(time.monotonic() - began)
             if waiter.decision:
                 return waiter.decision, 0.0
-            if len(self) > self._max_queued * len(self._router.replicas):
+            if len(self) + len(self._admission.held_elsewhere) > self._max_queued * len(
+                self._router.replicas
+            ):
                 raise OverloadedError("Too many requests are waiting for room in the cache.")
             try:
                 decision = await self._wait(waiter, began + self._max_hold_s)
@@ -60,6 +63,10 @@ class Holding:
             raise
         finally:
             del self._waiters[prompt.request_id]
+
+    def hear(self, news: News) -> None:
+        self._admission.hear(news, time.monotonic())
+        self.notice()
 
     def notice(self) -> None:
         """Call this when anything about the replicas has changed."""

@@ -1,9 +1,14 @@
 """Given a port, the ingresses answer HTTP themselves: a proxy would multiply a token's cost."""
 
 import asyncio
+import fcntl
+import os
 import socket
+import tempfile
 import uuid
+from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 
 import uvicorn
 from ray.serve.context import _get_serve_request_context
@@ -11,6 +16,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api.slow_clients import note_connection
+from deployments.config import StartupError
 
 _request_id: ContextVar[str] = ContextVar("request_id", default="")
 
@@ -30,6 +36,20 @@ def bind_port(host: str, port: int, is_shared: bool = False) -> socket.socket:
     return listening
 
 
+def claim_port(port: int, application: str) -> int:
+    """Refuse to share a port with another application. The claim lasts while its file is open."""
+    path = Path(tempfile.gettempdir(), f"warmslot-{os.getuid()}-port-{port}")
+    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    with suppress(BlockingIOError):  # Some ingress already listens.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.ftruncate(file, os.write(file, application.encode()))
+    fcntl.flock(file, fcntl.LOCK_SH)
+    if (owner := os.pread(file, 4096, 0).decode()) != application:
+        os.close(file)
+        raise StartupError(f"port={port} is in use by the application {owner}")
+    return file
+
+
 class Listener:
     """Serves `app` on the running loop."""
 
@@ -41,9 +61,11 @@ class Listener:
         self.task = asyncio.create_task(self._server.serve([listening]))
 
     def stop_accepting(self) -> None:
-        """Leave new connections to the other ingresses."""
+        """Leave new requests to other ingresses. A connection is closed once it has its reply."""
         for server in self._server.servers if self._server.started else ():
             server.close()
+        for connection in list(self._server.server_state.connections):
+            connection.shutdown()
 
 
 def _configure(app: ASGIApp) -> uvicorn.Config:

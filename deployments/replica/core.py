@@ -98,8 +98,8 @@ class ReplicaCore:
                 async with asyncio.timeout(_POLL_SECONDS):
                     await self._news.wait()
         await self.engine.check_health()  # A failed poll stops the routing before Ray would.
-        with self.state.lock:
-            return self.state.update(since, self.load(), time.monotonic(), repair)
+        # Requests are accepted on this thread, so the load has all that the events announce.
+        return self.state.update(since, self.load(), time.monotonic(), repair)
 
     def describe_slots(self) -> list[dict[str, object]]:
         now, asked = time.monotonic(), dict[str, float]()

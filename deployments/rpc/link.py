@@ -141,7 +141,10 @@ class Session(Wire):
         def finish(task: asyncio.Task[None]) -> None:
             del self._tasks[number]
             self.generations.discard(task)
-            if not task.cancelled() and (error := task.exception()):
+            if task.cancelled():
+                if not task.cancelling():  # Nobody asked for that, so the ingress still waits.
+                    self.send((number, UnavailableError("the replica gave the call up")))
+            elif error := task.exception():
                 if not isinstance(error, EngineError):
                     logger.error("A call from an ingress failed", exc_info=error)
                     error = EngineError(f"the replica failed with {type(error).__name__}")

@@ -1,6 +1,7 @@
 """One replica, as an ingress calls it. Ray says where it listens, and all else goes by the link."""
 
 import asyncio
+import logging
 import pickle
 import time
 import uuid
@@ -18,11 +19,16 @@ from deployments.rpc.mailbox import Mailbox
 from deployments.rpc.wire import Address
 from router.messages import Proposal
 
+logger = logging.getLogger(__name__)
+
+_UNREACHABLE = "Replica %s runs, but does not answer at %s port %d. Is a firewall between?"
+
 
 class RemoteReplica:
     def __init__(self, replica_id: str, actor: Any) -> None:
         self._id, self._actor = replica_id, actor
         self._link, self._connecting = Link(replica_id), asyncio.Lock()
+        self._has_warned = False
 
     @property
     def last_token(self) -> float:
@@ -66,8 +72,13 @@ class RemoteReplica:
     async def _connect(self) -> None:
         async with self._connecting:
             if not self._link.is_open:
-                link = Link(self._id)
-                await link.connect(await self._ask_address())
+                link, address = Link(self._id), await self._ask_address()
+                try:
+                    await link.connect(address)
+                finally:
+                    if not (link.is_open or self._has_warned):
+                        self._has_warned = True
+                        logger.warning(_UNREACHABLE, self._id, address.host, address.port)
                 self._link = link
 
     async def _ask_address(self) -> Address:

@@ -55,9 +55,11 @@ def test_an_engine_that_cannot_start_says_why(monkeypatch, model_dir, installed,
         (8, {}, 2),
         (8, {"ingresses": 1}, 1),
         (2, {"max_replicas": 9}, 3),
+        (256, {"port": 8000}, 16),
     ],
 )
 def test_the_number_of_ingresses_follows_the_gpus(monkeypatch, model_dir, gpus, settings, expected):
     monkeypatch.setattr(app, "count_gpus", lambda: gpus)
+    monkeypatch.setattr(app, "count_cores", lambda: 32)
     ingress = app.build({"model": str(model_dir), "engine": "torch", **settings})
     assert ingress._bound_deployment.num_replicas == expected

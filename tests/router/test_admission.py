@@ -7,6 +7,7 @@ import pytest
 
 from cache.profile import Work
 from router.admission import Admission
+from router.messages import Held, Placed, Withdrawn
 from router.policy import Prompt
 from tests.router.cluster import ToyCluster
 from tests.toy import make_request
@@ -262,3 +263,35 @@ def test_before_any_learning_only_quick_turns_pass_for_agents_and_leases_stay_fi
             chat.tick(seconds)
     assert chat.router.traffic.has_agents == has_agents
     assert not chat.placed["3"][0].leases
+
+
+def test_a_request_waits_for_the_turn_of_one_that_another_router_holds():
+    def waits(*news):
+        agents = Agents(max_hold_s=100).fill()
+        agents.admission.hear(Held("theirs", 0, 0, 30), agents.now)
+        agents.offer("cold", text("cold", 30))
+        agents.tick(20)  # Now there is room for one of the two.
+        for each in news:
+            agents.admission.hear(each, agents.now)
+        agents.tick(0)
+        return agents
+
+    assert waits().held == ["cold"]
+    assert waits(Placed("theirs", "0", range(16 * 40), False)).held == ["cold"]
+    assert not waits(Withdrawn("theirs")).held
+    for agents in waits(), waits(Placed("theirs", "0", range(16 * 40), False)):
+        agents.tick(3)  # The other router has died.
+        assert not agents.held
+
+
+def test_other_routers_are_told_what_is_held_and_what_becomes_of_it():
+    agents, told = Agents(max_hold_s=100).fill(), []
+    agents.router.tell = lambda news: told.append((news.request_id, type(news).__name__))
+    for name in "ab":
+        agents.offer(name, text(name, 30))
+    agents.admission.withdraw("b")
+    agents.tick(20)
+    for _ in range(3):
+        agents.tick()
+    assert [kind for name, kind in told if name == "a"] == ["Arrived", "Held", "Placed", "Ended"]
+    assert [kind for name, kind in told if name == "b"] == ["Arrived", "Held", "Withdrawn"]

@@ -93,3 +93,16 @@ def test_a_new_replica_takes_its_share_without_being_flooded():
     cluster.router.replicas["1"], cluster.replicas["1"] = newcomer, idle
     counts = Counter(cluster.send(letters("SS") + own(n), 32)[0] for n in range(100, 140))
     assert 20 <= counts["1"] <= 24
+
+
+def test_a_router_that_has_missed_the_start_of_a_conversation_catches_up():
+    cluster, late = ToyCluster(1), ToyCluster(1).router
+    prompts = [[5] * 16 * blocks for blocks in range(300, 340, 10)]
+    cluster.run(prompts[0])
+    cluster.router.tell = lambda news: late.hear(news, 0)
+    for prompt in prompts[1:]:
+        cluster.run(prompt)
+    asked = Prompt("", cluster.replicas["0"].hasher.hash(prompts[-1]), len(prompts[-1]))
+    assert late.decide(asked, 0).ancestry.num_seen == 330
+    cluster.router.forget_history()
+    assert late.decide(asked, 0).ancestry.num_seen == 0

@@ -18,7 +18,8 @@ from deployments.replay.simulation.contender import Contender, Gate
 from deployments.replay.simulation.replica import TOKEN, SimulatedReplica
 from deployments.replay.simulation.scenario import Scenario
 from deployments.replay.simulation.traffic import Turn
-from router.messages import News
+from router.admission import Admission
+from router.messages import News, Placed
 from router.policy import Prompt
 from router.router import Decision, Router
 
@@ -146,7 +147,13 @@ class Cluster:
         heard = self._clock.now + _GOSSIP_SECONDS
         for number, ingress in enumerate(self._ingresses):
             if number != sender:
-                self._clock.at(heard, partial(ingress.router.hear, news, heard))
+                self._clock.at(heard, partial(self._overhear, ingress.gate, news))
+
+    def _overhear(self, gate: Gate, news: News) -> None:
+        assert isinstance(gate, Admission)
+        gate.hear(news, self._clock.now)
+        if gate.held and isinstance(news, Placed):
+            self._submit(gate.review(self._clock.now))
 
     def _hear(self, name: str, delta: Delta) -> None:
         pending, now = self._pending[name], self._clock.now

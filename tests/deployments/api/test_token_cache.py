@@ -182,3 +182,11 @@ async def test_a_request_uses_it_under_its_own_salt(http, services, path):
         await ask(http, path, **body, cache_salt=salt)
         costs.append(counted.num_chars // 1000)
     assert costs == [5, 0, 5]
+
+
+def test_a_piece_that_is_too_large_to_keep_pushes_out_nothing(model):
+    cache = TokenCache(model.tokenizer, (), 5000)
+    cache.encode(PROSE[:1000], "", 10**6)
+    kept = cache.entries.num_bytes
+    cache.encode(PROSE, "", 10**6)
+    assert cache.entries.num_bytes == kept > 0

@@ -1,7 +1,11 @@
+import json
+import logging
+
 import pytest
 
 from deployments.config import Settings
 from deployments.ingress import fleet as fleet_module
+from deployments.ingress import request_log
 from deployments.ingress.fleet import Fleet
 from deployments.ingress.metrics import IngressMetrics
 from tests.deployments.api.conftest import (  # noqa: F401
@@ -43,3 +47,12 @@ async def new_fleet(calls, monkeypatch):
     yield start
     for fleet in fleets:
         fleet.close()
+
+
+@pytest.fixture
+def logged(monkeypatch, caplog):
+    """The lines of the request log, whatever an earlier test has done to its logger."""
+    lines = []
+    caplog.set_level(logging.INFO, request_log.logger.name)
+    monkeypatch.setattr(request_log.logger, "info", lambda _, line: lines.append(json.loads(line)))
+    return lines

@@ -1,8 +1,6 @@
 """A fleet that holds cold requests back, before two busy replicas whose caches are all warm."""
 
 import asyncio
-import json
-import logging
 import time
 from unittest.mock import AsyncMock, Mock
 
@@ -76,10 +74,8 @@ def metric(fleet, name):
 
 
 async def test_a_held_request_goes_where_room_appears_and_its_wait_is_counted_and_logged(
-    crowded, controls, calls, caplog, monkeypatch
+    crowded, controls, calls, logged
 ):
-    monkeypatch.setattr(logging.getLogger("warmslot.requests"), "propagate", True)
-    caplog.set_level(logging.INFO, "warmslot.requests")
     fleet = await crowded()
     held = await send(fleet)
     num_polls = controls["b"].num_polls
@@ -89,7 +85,7 @@ async def test_a_held_request_goes_where_room_appears_and_its_wait_is_counted_an
     assert await held == await (await send(fleet, "B")) == [7]
     assert [(name, sent.needs_room) for name, sent in calls.sent] == [("b", False), ("b", True)]
     assert (metric(fleet, "requests_held"), metric(fleet, "hold_seconds_count")) == (0, 1)
-    waited, at_once = map(json.loads, caplog.messages)
+    waited, at_once = logged
     assert waited["held_s"] == pytest.approx(metric(fleet, "hold_seconds_sum"), abs=1e-4)
     assert waited["held_s"] > at_once["held_s"] == 0
     assert waited["routing_s"] + waited["held_s"] <= waited["total_s"] + 2e-4  # They are rounded.

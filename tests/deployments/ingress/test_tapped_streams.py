@@ -1,8 +1,6 @@
 """Tokens that go straight from a replica's link to a client's socket, with no task woken."""
 
 import asyncio
-import json
-import logging
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -104,16 +102,14 @@ async def test_a_stop_string_ends_the_answer_and_aborts_it(http, speaker):
     await eventually(lambda: not speaker.num_running)
 
 
-async def test_the_log_counts_every_token_of_a_client_that_left(http, speaker, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("warmslot.requests"), "propagate", True)
-    caplog.set_level(logging.INFO, "warmslot.requests")
+async def test_the_log_counts_every_token_of_a_client_that_left(http, speaker, logged):
     speaker.breaks_at, speaker.hangs = 5, True
     async with http.stream("POST", CHAT, json={"messages": HELLO, "stream": True}) as response:
         async for line in response.aiter_lines():
             if "three" in line:
                 break
     await eventually(lambda: not speaker.num_running)
-    [line] = [json.loads(each) for each in caplog.messages if "generated_tokens" in each]
+    [line] = logged
     assert (line["outcome"], line["generated_tokens"]) == ("closed", 5)
 
 

@@ -46,7 +46,7 @@ class Counting:
         return BlockHasher(16).hash([*range(1, 5000), *range(500)])
 
     async def echo(self, value):
-        if isinstance(value, Exception):
+        if isinstance(value, BaseException):
             raise value
         return value
 
@@ -121,6 +121,8 @@ async def test_an_engines_error_keeps_its_kind_and_another_does_not_leak_its_tex
         await remote.call("echo", KeyError("secret"))
     with pytest.raises(EngineError, match="without finishing"):
         await read(remote, counting_from(1, count=0))
+    with pytest.raises(UnavailableError, match="gave the call up"):
+        await remote.call("echo", asyncio.CancelledError())
     assert await remote.call("echo", 2) == 2
 
 

@@ -1,4 +1,5 @@
 import random
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
@@ -240,12 +241,17 @@ def test_a_client_that_marks_everything_costs_the_others_under_a_tenth_of_their_
     assert 0.9 < others_hit_rate() / others_hit_rate(cache_control_share=0) != 1
 
 
-def test_several_ingresses_learn_from_all_requests_as_one_does(monkeypatch):
-    def hit_rate(ingresses):
-        scenario = Scenario(replicas=2, cache_tokens=60_000, ingresses=ingresses)
-        return summarise(samples(chats(500), scenario), None)["hit_rate"]
+def test_each_of_several_ingresses_learns_from_all_requests_what_one_would(monkeypatch):
+    def learned(ingresses):
+        seen = defaultdict(Counter)
 
-    alone = hit_rate(1)
-    assert hit_rate(4) == pytest.approx(alone, abs=0.02)
-    monkeypatch.setattr("router.router.Router.hear", lambda *_: None)
-    assert hit_rate(4) < alone - 0.04
+        def observe(learner, access, ending, capacity, now):
+            seen[learner][access.turns, access.kind, access.num_blocks, ending] += 1
+
+        monkeypatch.setattr("router.leasing.LeaseLearner.observe", observe)
+        samples(agents(6), Scenario(replicas=2, prefill_rate=1e6, ingresses=ingresses))
+        return list(seen.values())
+
+    [alone] = learned(1)
+    assert max(alone)[0] >= 12  # turns
+    assert learned(4) == [alone] * 4

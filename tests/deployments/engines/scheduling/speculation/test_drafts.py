@@ -8,7 +8,7 @@ from tests.toy import ToyReplica, expected_output
 
 def occurrences(text):
     index = SuffixIndex()
-    index.extend(text.encode())
+    index.extend(list(text.encode()))
     return index.find(index.text)
 
 
