@@ -17,6 +17,7 @@ from benchmarks.pretend import Pretend, chat_body, history
 from benchmarks.server import Server, wait_until
 
 CONVERSATIONS, TURNS, FIRST_TOKENS, ANSWER_TOKENS = 24, 16, 4000, 100
+SHORT_REQUESTS = 500
 EDITED = 0.15  # of the turns
 CACHE_TOKENS = 150_000  # on each of two replicas: a little too few
 
@@ -50,20 +51,32 @@ async def replay(server: Server, pretend: Pretend) -> Counter[str]:
     return sum(each, Counter())
 
 
+def cost_of_hearing(server: Server) -> float:
+    """Return the milliseconds that an ingress spends on a short request that another serves."""
+    ingresses = server.ingresses()
+    before = [sum(process.cpu_times()[:2]) for process in ingresses]
+    for number in range(SHORT_REQUESTS):  # All come on one connection.
+        server.http.post(CHAT, json=chat_body([{"role": "user", "content": str(number)}], 1))
+    used = [sum(p.cpu_times()[:2]) - then for p, then in zip(ingresses, before, strict=True)]
+    return 1000 * float(min(used)) / SHORT_REQUESTS
+
+
 def measure(pretend: Pretend, count: int) -> None:
     with pretend.serve(
         ingresses=count, replicas=2, kv_cache_tokens=CACHE_TOKENS, ram_cache=0
     ) as server:
         wait_until(lambda: server.metric("sibling_ingresses") == count * (count - 1))
         totals = asyncio.run(replay(server, pretend))
-    rewrites = f"{totals['found']} of {totals['edits']} | {totals['wrong']}"
+        hearing = f"{cost_of_hearing(server):.2f}" if count > 1 else ""
+    rewrites = f"{totals['found']} of {totals['edits']} | {totals['wrong']} | {hearing}"
     print(f"| {count} | {totals['cached'] / totals['prompt']:.3f} | {rewrites} |", flush=True)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pretend = Pretend(Path(folder))
-        print("| Ingresses | Hit rate | Rewrites found | Wrongly blamed |\n|---|---|---|---|")
+        print("| Ingresses | Hit rate | Rewrites found | Wrongly blamed | Hearing, ms |")
+        print("|---|---|---|---|---|")
         for count in (1, 2, 4):
             measure(pretend, count)
 

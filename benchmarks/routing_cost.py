@@ -13,7 +13,7 @@ from cache.events import Stored
 from cache.groups import KVLayout
 from cache.hashing import BlockHasher
 from cache.rates import Rates
-from cache.slots import Slot
+from cache.slots import Slot, SlotSummary
 from router.messages import Load, Update
 from router.policy import Prompt
 from router.pricing import Warmslot
@@ -44,7 +44,18 @@ def busy_router(tokens: list[int]) -> Router:
         load = Load(20, 2, (range(500), range(3000), range(9000)))
         router.replicas[name] = index = router.new_index(name)
         index.apply(
-            Update(1, [*events, *slots], True, load, Rates(2e-4), 30_000, 256, 0, PLANNER), 0
+            Update(
+                1,
+                [*events, *map(SlotSummary.of, slots)],
+                True,
+                load,
+                Rates(2e-4),
+                30_000,
+                256,
+                0,
+                PLANNER,
+            ),
+            0,
         )
     for length in (8, 9, len(hashes) // 2, len(hashes) - 20):
         earlier = Prompt(

@@ -34,6 +34,19 @@ class KeySet:
     def __iter__(self) -> Iterator[BlockHash]:
         return iter(unpack_hashes(b"".join(self._rows), self._size))
 
+    def count_held(self, chain: Sequence[BlockHash], start: int = 0, width: int = 1) -> int:
+        """As `hashing.count_held`, without a call for each look-up: a decision makes thousands."""
+        rows, mask, last = self._rows, self._mask, width - 1
+        low, high, middle = start, len(chain) // width, start
+        while low < high:
+            key = chain[middle * width + last][:KEY_BYTES]
+            if key in rows[hash(key) & mask]:
+                low = middle + 1
+            else:
+                high = middle
+            middle = (low + high) // 2
+        return low
+
     def update(self, hashes: Collection[BlockHash]) -> None:
         if (size := self._size + len(hashes)) > _LONGEST_ROW * len(self._rows):
             hashes, self._size = [*self, *hashes], 0

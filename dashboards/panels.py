@@ -215,7 +215,7 @@ _ROUTING: list[Number | Graph] = [
     Graph(
         "Index repairs",
         "ops",
-        "Snapshots fetched after a stale prediction. A steady rate means blocks go too quickly.",
+        "Checks of the index after a stale prediction. A steady rate means blocks go too quickly.",
         {"{{ingress}}": Metric("index_repairs_total", process="ingress").rate("ingress")},
     ),
 ]

@@ -21,7 +21,7 @@ from deployments.startup.model_files import fetch_model
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
 _LAST_WRITES_SECONDS = 5
-GPUS_PER_INGRESS = 4  # docs/cluster.md has the sum.
+GPUS_PER_INGRESS = 2  # docs/ingresses.md has the sum.
 _VARIABLES = {
     # A chunk of KV is far above gRPC's default of 4 MiB.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),

@@ -95,10 +95,10 @@ class ReplicaIndex:
             # Only state limits a match. A chunk may reach past the last point and still be of use.
             limit = layout.last_point(num_tokens) if layout.stateful else len(prompt)
             return self._match_points(prompt, limit)
-        confirmed = count_held(prompt, self.device)
+        confirmed = self.device.count_held(prompt)
         expected = count_held(prompt, self._promised, confirmed)
-        in_ram = count_held(prompt, self.ram, expected // width, width)
-        on_disk = count_held(prompt, self.disk, in_ram, width)
+        in_ram = self.ram.count_held(prompt, expected // width, width)
+        on_disk = self.disk.count_held(prompt, in_ram, width)
         held = on_disk * width if on_disk > expected // width else confirmed
         return Match(confirmed, expected, max(expected, in_ram * width), max(expected, held), held)
 
@@ -212,8 +212,8 @@ class ReplicaIndex:
     def _count_stored(self, prompt: Sequence[BlockHash], start: int) -> tuple[int, int]:
         """Return how far the chunks after `start` reach in RAM, and then on the disk."""
         width = self.planner.width
-        in_ram = count_held(prompt, self.ram, start // width, width)
-        return in_ram * width, count_held(prompt, self.disk, in_ram, width) * width
+        in_ram = self.ram.count_held(prompt, start // width, width)
+        return in_ram * width, self.disk.count_held(prompt, in_ram, width) * width
 
     def _is_stored(self, key: BlockHash) -> bool:
         return key in self.ram or key in self.disk

@@ -68,7 +68,7 @@ class Link(Wire):
 
     def received(self, messages: list[tuple[int, Any]]) -> None:
         streams, now = self.streams, time.monotonic()
-        for number, result in messages:
+        for number, result in _merged(messages):
             if mailbox := streams.get(number):
                 mailbox.put(result)
                 self.last_token = now
@@ -86,6 +86,18 @@ class Link(Wire):
 
     def _error(self) -> UnavailableError:
         return UnavailableError(f"the connection to replica {self._id} is lost")
+
+
+def _merged(messages: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+    """Join each stream's deltas, so that an ingress which has fallen behind writes fewer events."""
+    merged, firsts = [], dict[int, Delta]()
+    for message in messages:
+        number, result = message
+        if isinstance(result, Delta) and (first := firsts.setdefault(number, result)) is not result:
+            first.absorb(result)
+        else:
+            merged.append(message)
+    return merged
 
 
 class Served(Protocol):

@@ -93,10 +93,11 @@ class Wire(asyncio.Protocol):
         buffer += data
         if not (self.is_open or self._greet()):
             return
+        messages = []
         while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
-            messages = pickle.loads(memoryview(buffer)[_LENGTH_BYTES:end])
+            messages += pickle.loads(memoryview(buffer)[_LENGTH_BYTES:end])
             del buffer[:end]
-            self.received(messages)
+        self.received(messages)
 
     def _greet(self) -> bool:
         if len(self._buffer) < _PASSWORD_BYTES:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cache.hashing import BlockHasher, pack_hashes, unpack_hashes
+from cache.hashing import BlockHasher, count_held, pack_hashes, unpack_hashes
 from cache.keys import KeySet, shorten
 
 HASHES = [*BlockHasher(1).hash(range(600)), bytes(32)]
@@ -16,6 +16,13 @@ def test_a_key_set_is_a_set(changes):
         (expected.update if adds else expected.difference_update)(HASHES[start:stop])
         assert {block for block in HASHES if block in keys} == expected
         assert (sorted(keys), len(keys)) == (sorted(shorten(expected)), len(expected))
+
+
+@given(PLACES, PLACES, st.integers(1, 20))
+def test_it_counts_a_prefix_as_for_any_set(num_held, start, width):
+    keys, held = KeySet(), set(HASHES[:num_held])
+    keys.update(held)
+    assert keys.count_held(HASHES, start, width) == count_held(HASHES, held, start, width)
 
 
 @given(PLACES, PLACES, st.booleans())

@@ -51,10 +51,10 @@ def test_an_engine_that_cannot_start_says_why(monkeypatch, model_dir, installed,
     ("gpus", "settings", "expected"),
     [
         (0, {"replicas": 16}, 1),
-        (4, {}, 1),
-        (8, {}, 2),
+        (2, {}, 1),
+        (8, {}, 4),
         (8, {"ingresses": 1}, 1),
-        (2, {"max_replicas": 9}, 3),
+        (2, {"max_replicas": 9}, 5),
         (256, {"port": 8000}, 16),
     ],
 )

@@ -2,6 +2,7 @@ from collections import Counter
 
 from cache.events import Removed
 from cache.keys import shorten
+from router.policy import Prompt
 from tests.router.cluster import ToyCluster
 from tests.toy import letters
 

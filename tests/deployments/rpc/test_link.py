@@ -167,3 +167,18 @@ async def test_nothing_is_unpickled_from_anyone_without_the_password(served, mon
         await Link("r").connect(replace(address, own_password=bytes(32)))
     assert not loaded
     assert "password" not in repr(address)
+
+
+async def test_an_ingress_that_has_fallen_behind_gets_each_streams_tokens_together(remote, served):
+    tapped, transport = [], remote._link._transport
+    with remote.generate(counting_from(0), None) as deltas:
+        await deltas.get()
+        [number], [session] = remote._link.streams, served.sessions
+        deltas.tap = lambda tokens: tapped.append(list(tokens))
+        transport.pause_reading()
+        for token in range(5):
+            session.send((number, Delta([token])))
+            await asyncio.sleep(0.001)
+        transport.resume_reading()
+        await deltas.get()
+    assert tapped == [[0, 1, 2, 3, 4]]
