@@ -21,7 +21,7 @@ from deployments.startup.model_files import fetch_model
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
 _LAST_WRITES_SECONDS = 5
-GPUS_PER_INGRESS = 2  # docs/ingresses.md has the sum.
+_GPUS_PER_INGRESS, _MOST_INGRESSES = 2, 32  # docs/ingresses.md has the sums.
 _VARIABLES = {
     # A chunk of KV is far above gRPC's default of 4 MiB.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
@@ -46,7 +46,7 @@ def resolve(settings: Settings) -> Settings:
     settings = settings.model_copy(update={"device": device, "replicas": replicas})
     if device == "cuda" and "ingresses" not in settings.model_fields_set:
         most_gpus = (settings.max_replicas or replicas) * settings.num_workers
-        ingresses = -(-most_gpus // GPUS_PER_INGRESS)
+        ingresses = min(-(-most_gpus // _GPUS_PER_INGRESS), _MOST_INGRESSES)
         if settings.port:  # They all run on one machine.
             ingresses = min(ingresses, max(1, count_cores() // 2))
         settings = settings.model_copy(update={"ingresses": ingresses})

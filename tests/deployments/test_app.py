@@ -55,6 +55,7 @@ def test_an_engine_that_cannot_start_says_why(monkeypatch, model_dir, installed,
         (8, {}, 4),
         (8, {"ingresses": 1}, 1),
         (2, {"max_replicas": 9}, 5),
+        (256, {}, 32),
         (256, {"port": 8000}, 16),
     ],
 )
