@@ -14,7 +14,7 @@ import aiohttp
 
 from benchmarks.ingress_cost import CHAT
 from benchmarks.pretend import Pretend, chat_body, history
-from benchmarks.server import Server, wait_until
+from benchmarks.server import Server
 
 CONVERSATIONS, TURNS, FIRST_TOKENS, ANSWER_TOKENS = 24, 16, 4000, 100
 SHORT_REQUESTS = 500
@@ -54,8 +54,9 @@ async def replay(server: Server, pretend: Pretend) -> Counter[str]:
 def cost_of_hearing(server: Server) -> float:
     """Return the milliseconds that an ingress spends on a short request that another serves."""
     ingresses = server.ingresses()
+    del server.http.headers["connection"]  # All come on one.
     before = [sum(process.cpu_times()[:2]) for process in ingresses]
-    for number in range(SHORT_REQUESTS):  # All come on one connection.
+    for number in range(SHORT_REQUESTS):
         server.http.post(CHAT, json=chat_body([{"role": "user", "content": str(number)}], 1))
     used = [sum(p.cpu_times()[:2]) - then for p, then in zip(ingresses, before, strict=True)]
     return 1000 * float(min(used)) / SHORT_REQUESTS
@@ -65,7 +66,7 @@ def measure(pretend: Pretend, count: int) -> None:
     with pretend.serve(
         ingresses=count, replicas=2, kv_cache_tokens=CACHE_TOKENS, ram_cache=0
     ) as server:
-        wait_until(lambda: server.metric("sibling_ingresses") == count * (count - 1))
+        server.wait_for_ingresses(count)
         totals = asyncio.run(replay(server, pretend))
         hearing = f"{cost_of_hearing(server):.2f}" if count > 1 else ""
     rewrites = f"{totals['found']} of {totals['edits']} | {totals['wrong']} | {hearing}"

@@ -90,6 +90,12 @@ class Server:
     def ingresses(self) -> list[psutil.Process]:
         return [process for process in self.processes() if role(process) == "Ingress"]
 
+    def wait_for_ingresses(self, count: int) -> None:
+        """Wait until all know of each other. From then on, each request may reach any of them."""
+        self.http.headers["connection"] = "close"
+        links = count * (count - 1)
+        wait_until(lambda: all(self.metric("sibling_ingresses") == links for _ in range(10)))
+
     def stop(self, how: signal.Signals = signal.SIGINT) -> None:
         if self.process.poll() is not None:
             return

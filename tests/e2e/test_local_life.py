@@ -34,7 +34,7 @@ def server(home):
     environment = {"HOME": str(home), "HF_HOME": HF_HOME, "PYTHONUSERBASE": ""}
     with serve_run(environment, replicas=1, ingresses=2, dtype="float32", **sizes) as server:
         wait_until(lambda: "curl" in server.log)
-        server.http.headers["connection"] = "close"  # Each request may reach either ingress.
+        server.wait_for_ingresses(2)
         yield server
 
 

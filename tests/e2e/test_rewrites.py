@@ -28,8 +28,7 @@ def log(tmp_path_factory):
 def server(tmp_path_factory, model_dir, log):
     settings = {"replicas": 1, "ingresses": 2, "kv_cache_tokens": 2**17, "request_log": log}
     with serve_cued(tmp_path_factory.mktemp("model"), model_dir, **settings) as server:
-        server.http.headers["connection"] = "close"  # Each request may reach either ingress.
-        wait_until(lambda: server.metric("sibling_ingresses") == 2)
+        server.wait_for_ingresses(2)
         yield server
 
 

@@ -29,12 +29,11 @@ def server(log_file):
     with serve_run(
         replicas=1, max_replicas=2, ingresses=2, request_log=log_file, **scaling, **sizes
     ) as server:
-        server.http.headers["connection"] = "close"  # Each request may reach either ingress.
+        server.wait_for_ingresses(2)
         yield server
 
 
 def test_beyond_the_queue_replies_are_429_and_any_ingress_has_the_totals(server):
-    wait_until(lambda: len({s.labels.get("ingress") for s in server.samples()} - {None}) == 2)
     is_over = threading.Event()
 
     def hold(number):
