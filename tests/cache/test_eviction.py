@@ -12,9 +12,9 @@ from cache.pool import BlockPool
 
 def evictions(seed):
     rng, log, leases = random.Random(seed), EventLog(10**6), Leases()
-    pool, running, leased = BlockPool(200, log, leases), [], []
+    pool, running, leased = BlockPool(150, log, leases), [], []
     for now in range(300):
-        chain = BlockHasher(1).hash([n for _ in range(4) for n in [rng.randrange(2)] * 9])
+        chain = BlockHasher(1).hash([n for _ in range(4) for n in [rng.randrange(3)] * 9])
         chain = chain[: rng.randrange(1, 37)]
         pool.acquire(blocks := pool.match(chain))
         new = range(len(blocks), len(chain))
