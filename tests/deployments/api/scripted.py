@@ -37,7 +37,9 @@ class ScriptedEngine:
         self.group, self.then = group, then
 
     def generate(self, request):
-        self.requests.append(replace(request, prompt=list(request.prompt)))
+        prompt = self.requests[-1].prompt if request.follows else None  # Choices share theirs.
+        prompt = prompt if prompt == list(request.prompt) else list(request.prompt)
+        self.requests.append(replace(request, prompt=prompt))
         self.streams.append(self._run(request))
         return self.streams[-1]
 

@@ -14,6 +14,7 @@ from deployments.api import windows
 from deployments.api.admission import Budget, Ticket
 from deployments.api.chat.grammars import writer
 from deployments.api.errors import ApiError
+from deployments.api.token_cache import TokenCache
 from deployments.protocol import Delta, OverloadedError
 from tests.deployments.api.scripted import CHAT, COMPLETIONS, HELLO, ask, chunks_of
 from tests.dialects import MESSAGES
@@ -265,9 +266,9 @@ async def test_an_error_is_never_written_into_the_middle_of_an_event(app, deadli
 async def test_a_huge_body_with_a_new_grammar_is_not_tokenised_among_the_grammars(
     http, monkeypatch
 ):
-    threads, encode = [], windows.encode
+    threads, encode = [], TokenCache.encode
     name = lambda: threading.current_thread().name.partition("_")[0]  # noqa: E731
-    monkeypatch.setattr(windows, "encode", lambda *args: threads.append(name()) or encode(*args))
+    monkeypatch.setattr(TokenCache, "encode", lambda *args: threads.append(name()) or encode(*args))
     schema = {"type": "json_schema", "json_schema": {"schema": {"const": "new"}}}
     await ask(http, CHAT, response_format=schema, pad=" " * 2 * MIB)
     assert threads == ["large-work"]

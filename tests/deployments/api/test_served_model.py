@@ -118,4 +118,4 @@ def test_a_model_with_only_a_sentencepiece_file_is_served(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 600}')
     own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
     request = engine_request(b'{"prompt": "The router \\u00e9 123"}', load(tmp_path), "id")
-    assert (request.prompt, request.stop_tokens) == (own.encode("The router é 123"), {2})
+    assert (list(request.prompt), request.stop_tokens) == (own.encode("The router é 123"), {2})

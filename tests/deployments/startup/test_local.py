@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.server import free_port
 from deployments import local
-from deployments.config import LocalSettings, Settings
+from deployments.config import LocalSettings
 from deployments.startup import private_ray
 
 
@@ -22,7 +22,7 @@ def test_a_raylet_that_the_gcs_has_given_up_ends_the_server_at_once(monkeypatch,
 
 def test_the_controller_is_probed_once_serve_has_started(monkeypatch):
     monkeypatch.setattr(local, "serve", serve := Mock())
-    local._start_serve(watchdog := Mock(), Settings(), "127.0.0.1", 0)
+    local._start_serve(watchdog := Mock())
     watchdog.cancel.assert_called_once_with(watchdog.expect.call_args.args[0])
     assert watchdog.probe.call_args.args[0] is serve.status
 

@@ -150,7 +150,8 @@ async def test_a_body_can_be_turned_into_its_request_without_running(http, engin
     await ask(http, path, **fields)
     [ran] = engine.requests
     assert ran.sampling.grammar
-    assert engine_request(json.dumps(BODIES[path] | fields).encode(), model, ran.id) == ran
+    made = engine_request(json.dumps(BODIES[path] | fields).encode(), model, ran.id)
+    assert replace(made, prompt=list(made.prompt)) == ran
 
 
 async def test_requests_without_a_seed_get_different_ones(http, engine):
