@@ -83,7 +83,7 @@ async def test_many_requests_with_many_choices_queue_and_take_turns(http, engine
 @pytest.mark.parametrize("text", [" " * 2_500_000, "-" * 30_000_000], ids=["spaces", "dashes"])
 @pytest.mark.parametrize("path", ["/tokenize", COMPLETIONS, CHAT, "/tokenize?chat"])
 async def test_a_huge_text_is_refused_unread(http, monkeypatch, budget, path, text):
-    monkeypatch.setattr(windows, "encode", tokenise := Mock())
+    monkeypatch.setattr(TokenCache, "encode", tokenise := Mock())
     is_chat = "chat" in path
     body = {"messages": [{"role": "user", "content": text}]} if is_chat else {"prompt": text}
     response = await http.post(path, json=body)

@@ -43,7 +43,7 @@ def mixed(tmp_path_factory):
 
 
 def assert_close_to_torch(native, reference, *lengths):
-    """Rounding the rows to bytes moves the logits by up to 0.045 of their spread, with short sums."""
+    """Rounding the rows to bytes moves the logits by a few hundredths of their spread."""
     prompts = random_prompts(*lengths)
     actual, expected = (
         torch.stack([row for _, _, row in ragged_logits(runner, prompts, chunks=(1, 1, 3, 30))])
