@@ -64,6 +64,8 @@ class Settings(BaseModel):
     engine: Literal["auto", "torch", "vllm"] = "auto"
     engine_args: dict[str, Any] = {}
     logits_processors: list[Name] = []
+    lora_adapters: dict[Name, Name] = {}  # the folder of each, by its name
+    max_loras: Count = 8
     replicas: Count | None = None
     threads: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"

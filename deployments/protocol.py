@@ -10,6 +10,7 @@ from cache.chunks import Peer
 from cache.events import Source
 from cache.hashing import BlockHash
 from cache.marks import Mark
+from cache.shares import NO_TEAM, Team
 from cache.slots import ending_of
 from router.misses import Cause, Lookup
 from router.slot_choice import Reason
@@ -88,6 +89,15 @@ class Rewritten:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter, as the ingress has found it in its folder."""
+
+    name: str
+    digest: str  # of its content, which retraining changes
+    num_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str  # unique, and never a client's text
     prompt: Sequence[int]  # an array, which is far cheaper to copy and to send than a list
@@ -95,7 +105,7 @@ class Request:
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
-    salt: str = ""  # what `hashes` were rooted in
+    salt: str = ""  # what `hashes` were rooted in: the client's salt, the team and the adapter
     logprobs: int | None = None  # report each token's log-probability, and so many alternatives
     prompt_logprobs: bool = False  # the same for the prompt; needs `logprobs`
     priority: int = 0  # lower goes first
@@ -107,6 +117,9 @@ class Request:
     call_marker: tuple[int, ...] = ()  # tokens that stand in a row in every tool call
     marks: tuple[Mark, ...] = ()
     rewritten: Rewritten | None = None
+    adapter: Adapter | None = None
+    team: Team = NO_TEAM
+    is_urgent: bool = False  # Its team has had less than its share, so its prompt goes first.
 
     @property
     def is_new(self) -> bool:

@@ -22,6 +22,7 @@ class Load:
     exports: bool = True  # it can answer a pull from its device, and not only from its tiers
     context_tokens: int = 0  # of all its requests: about what a step reads once they all decode
     deferred: tuple[range, ...] = ()  # like `queue`, for the prompts that let all others go first
+    adapters: frozenset[str] = frozenset()  # the digests of those that it need not load
 
     @property
     def queued_tokens(self) -> int:
