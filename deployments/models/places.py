@@ -1,10 +1,23 @@
 """Where a weight lies in a checkpoint, and how it is stored there."""
 
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
 from deployments.models.config import UnsupportedModelError
+
+# A multimodal checkpoint has the text model under either of these prefixes.
+_WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+)
+
+
+def text_name(name: str) -> str | None:
+    """Return a tensor's name in a text-only checkpoint, or None if it is not for text."""
+    name = _WRAPPED.sub("", name)
+    return None if _NOT_TEXT.match(name) else name
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """The tensors of a model's text part in safetensors files, also those stored as FP8 or MXFP4."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +10,10 @@ from torch import Tensor
 
 from deployments.engines.torch_engine.model.quantised import Quantised
 from deployments.models.config import UnsupportedModelError
+from deployments.models.places import text_name
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _FP8_BLOCK = 128
-# A multimodal checkpoint has the text model under either of these prefixes.
-_WRAPPED = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_NOT_TEXT = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
-)
 # RoPE's frequencies follow from the config, and scales are read with the weights that they scale.
 _NOT_WEIGHTS = (
     "rotary_emb.inv_freq",
@@ -39,12 +34,8 @@ class Safetensors:
 
     def __init__(self, files: Sequence[Path]) -> None:
         entries = (entry for file in files for entry in _list(file))
-        self._entries = {_WRAPPED.sub("", entry.name): entry for entry in entries}
-        self.names = {
-            name
-            for name in self._entries
-            if not (name.endswith(_NOT_WEIGHTS) or _NOT_TEXT.match(name))
-        }
+        self._entries = {name: entry for entry in entries if (name := text_name(entry.name))}
+        self.names = {name for name in self._entries if not name.endswith(_NOT_WEIGHTS)}
         self.is_quantised = any(name.endswith("_proj_blocks") for name in self.names)
 
     def shape(self, name: str) -> tuple[int, ...]:
