@@ -61,13 +61,22 @@ def _label_variable(label: str, series: str) -> dashboard.QueryVariable:
     )
 
 
-def render() -> str:
-    replica = (
-        _label_variable("replica", 'warmslot_replica_up{job="$job"}')
+def _choice_of_several(label: str, series: str, everything: str) -> dashboard.QueryVariable:
+    """Grafana escapes the chosen values for a regular expression, and leaves `everything` as is."""
+    return (
+        _label_variable(label, series)
         .multi(True)
         .include_all(True)
-        .all_value(".+")  # Takes in replicas that start after the page was opened.
+        .all_value(everything)
         .current(models.VariableOption(text="All", value="$__all"))
+    )
+
+
+def render() -> str:
+    # All takes in series that have no model, and replicas that start after the page was opened.
+    model = _choice_of_several("model", 'warmslot_replicas{job="$job"}', ".*")
+    replica = _choice_of_several(
+        "replica", 'warmslot_replica_up{job="$job", model=~"$model"}', ".+"
     )
     board = (
         dashboard.Dashboard("warmslot")
@@ -80,6 +89,7 @@ def render() -> str:
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
         .with_variable(_label_variable("job", "warmslot_replicas"))
+        .with_variable(model)
         .with_variable(replica)
     )
     ids = count(1)

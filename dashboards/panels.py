@@ -24,16 +24,23 @@ class Graph:
 
 
 def _percentiles(histogram: Metric) -> dict[str, str]:
-    return {f"p{percent}": histogram.quantile(percent / 100) for percent in (50, 95, 99)}
+    """A percentile of a small and a large model together would describe neither."""
+    return {f"{{{{model}}}} p{n}": histogram.quantile(n / 100, "model") for n in (50, 95, 99)}
 
 
 def _by_tier(name: str) -> Metric:
     return Metric(name, ("tier",))
 
 
+def _share_in_model(part: Metric, by: str, whole: Metric) -> str:
+    return f"{part.rate(f'model, {by}')} / on (model) group_left {whole.rate('model')}"
+
+
 _TOKENS, _BLOCKS = "suffix: tokens/s", "suffix: blocks/s"
 _CHUNKS = "suffix: chunks/s"
+_EACH = "model, replica"
 _HIT = 'source!="computed"'
+_FAILED, _REFUSED = 'status=~"5.."', 'status=~"4..|503", status!="499"'
 _prompt = Metric("prompt_tokens_total", ("source",))
 _missed = Metric("missed_tokens_total", ("cause",))
 _rewritten = Metric("rewritten_tokens_total", ("part",))
@@ -48,14 +55,14 @@ _OVERVIEW: list[Number | Graph] = [
         "Replicas missing",
         "none",
         "Replicas that are wanted and that some ingress cannot route to. It should be 0.",
-        f"max({_wanted} - ignoring (state) {_ready})",
+        f"sum(max by (model) ({_wanted} - ignoring (state) {_ready}))",
         red_from=1,
     ),
     Number(
         "Server errors",
         "percentunit",
-        "The share of requests in the time range that ended with a 5xx, on all replicas.",
-        _requests.increase(where='status=~"5.."') + f" / {_requests.increase()}",
+        "The share of requests in the time range that ended with a 5xx, for the worst model.",
+        f"max({_requests.increase('model', _FAILED)} / {_requests.increase('model')})",
         red_from=0.01,
     ),
     Number(
@@ -81,8 +88,8 @@ _OVERVIEW: list[Number | Graph] = [
     Number(
         "Refused requests",
         "none",
-        "Requests in the time range that were refused. The request log has each one's reason.",
-        Metric("refused_requests_total", ("reason",), "ingress").increase(),
+        "Refused in the time range, whatever model is chosen. The request log has each reason.",
+        Metric("refused_requests_total", ("reason",), "ingress", has_model=False).increase(),
     ),
     Graph(
         "Hit rate by source",
@@ -120,13 +127,13 @@ _TIERS: list[Number | Graph] = [
         "Hit rate with more cache",
         "percentunit",
         "Estimated for multiples of the largest tier. If the lines coincide, size is no limit.",
-        {"{{scale}}x": f"1 - {_would_miss.rate('scale')} / scalar({_prompt.rate()})"},
+        {"{{model}} {{scale}}x": f"1 - {_share_in_model(_would_miss, 'scale', _prompt)}"},
     ),
     Graph(
         "Age at eviction",
         "s",
         "The median time that evicted blocks had gone unused. A longer pause loses that tier.",
-        {"{{tier}}": _by_tier("kv_eviction_age_seconds").quantile(0.5, "tier")},
+        {"{{model}} {{tier}}": _by_tier("kv_eviction_age_seconds").quantile(0.5, "model, tier")},
     ),
     Graph(
         "Device blocks",
@@ -154,7 +161,7 @@ _TIERS: list[Number | Graph] = [
         "Tokens in a save",
         "suffix: tokens",
         "The mean size of a write. It should equal chunk_size.",
-        {"{{tier}}": _by_tier("kv_save_tokens").mean("tier")},
+        {"{{model}} {{tier}}": _by_tier("kv_save_tokens").mean("model, tier")},
     ),
     Graph(
         "Failed loads",
@@ -179,10 +186,16 @@ _ROUTING: list[Number | Graph] = [
         stacked=True,
     ),
     Graph(
+        "Hit rate by model",
+        "percentunit",
+        "The first screen weighs models by their tokens, so a busy one hides the others there.",
+        {"{{model}}": f"{_prompt.rate('model', _HIT)} / {_prompt.rate('model')}"},
+    ),
+    Graph(
         "Hit rate by replica",
         "percentunit",
-        "One line far below the others is a replica that is new, or that takes the overflow.",
-        {"{{replica}}": f"{_prompt.rate('replica', _HIT)} / {_prompt.rate('replica')}"},
+        "One line far below its model's others is a new replica, or one that takes the overflow.",
+        {"{{model}} {{replica}}": f"{_prompt.rate(_EACH, _HIT)} / {_prompt.rate(_EACH)}"},
     ),
     Graph(
         "Requests held",
@@ -233,8 +246,8 @@ _ENGINES: list[Number | Graph] = [
         "short",
         "Requests on each replica. Queues that last on all of them call for more replicas.",
         {
-            "{{replica}} running": Metric("requests_running").now("replica"),
-            "{{replica}} waiting": Metric("requests_waiting").now("replica"),
+            "{{model}} {{replica}} running": Metric("requests_running").now(_EACH),
+            "{{model}} {{replica}} waiting": Metric("requests_waiting").now(_EACH),
         },
     ),
     Graph(
@@ -252,7 +265,7 @@ _ENGINES: list[Number | Graph] = [
         "Preemptions",
         "ops",
         "Requests sent back to the queue. If it lasts, raise kv_cache_tokens or lower max_running.",
-        {"{{replica}}": Metric("preemptions_total").rate("replica")},
+        {"{{model}} {{replica}}": Metric("preemptions_total").rate(_EACH)},
     ),
     Graph(
         "Time between tokens",
@@ -270,8 +283,57 @@ _ENGINES: list[Number | Graph] = [
         "Replicas answering",
         "none",
         "Each replica adds 1 while it answers scrapes. Its other lines have gaps when it does not.",
-        {"{{replica}}": Metric("replica_up").now("replica")},
+        {"{{model}} {{replica}}": Metric("replica_up").now(_EACH)},
         stacked=True,
+    ),
+]
+
+_team_requests = Metric("team_requests_total", ("team", "status"), "ingress")
+_team_tokens = Metric("team_tokens_total", ("team", "kind"))
+_team_seconds = Metric("team_compute_seconds_total", ("team",))
+_CACHED, _OF_PROMPTS = 'kind="cached"', 'kind=~"cached|computed"'
+
+_TEAMS: list[Number | Graph] = [
+    Graph(
+        "Requests by team",
+        "reqps",
+        "Ended requests, on all replicas. This row is empty on a server without teams.",
+        {"{{team}}": _team_requests.rate("team")},
+        stacked=True,
+    ),
+    Graph(
+        "Refusals by team",
+        "reqps",
+        "Requests that got a 4xx or a 503. 429 means that there was no room for the team.",
+        {"{{team}} {{status}}": _team_requests.rate("team, status", _REFUSED)},
+        stacked=True,
+    ),
+    Graph(
+        "Tokens by team",
+        _TOKENS,
+        "Prompt tokens that were cached or computed, and generated tokens.",
+        {"{{team}} {{kind}}": _team_tokens.rate("team, kind")},
+    ),
+    Graph(
+        "Hit rate by team",
+        "percentunit",
+        "The share of a team's prompt tokens that were cached. Teams never share cached tokens.",
+        {
+            "{{model}} {{team}}": f"{_team_tokens.rate('model, team', _CACHED)}"
+            f" / {_team_tokens.rate('model, team', _OF_PROMPTS)}"
+        },
+    ),
+    Graph(
+        "Share of computing time",
+        "percentunit",
+        "Each model's lines add up to 100%. Among teams that wait, they should follow the weights.",
+        {"{{model}} {{team}}": _share_in_model(_team_seconds, "team", _team_seconds)},
+    ),
+    Graph(
+        "Waiting by team",
+        "short",
+        "Requests in the replicas' queues. A team that always waits wants more than its share.",
+        {"{{model}} {{team}}": Metric("team_requests_waiting", ("team",)).now("model, team")},
     ),
 ]
 
@@ -280,4 +342,5 @@ ROWS = {
     "Tiers": _TIERS,
     "Routing and slots": _ROUTING,
     "Engines": _ENGINES,
+    "Teams": _TEAMS,
 }

@@ -12,7 +12,15 @@ import pytest
 import yaml
 
 from benchmarks.server import free_port, wait_until
-from tests.dashboards.prometheus import FOLDER, VARIABLES, program, promtool, queries
+from tests.dashboards.prometheus import (
+    FOLDER,
+    TEAM_PANELS,
+    VARIABLES,
+    choose,
+    program,
+    promtool,
+    queries,
+)
 from tests.e2e.prompts import prompt
 
 # Both engines give the same metrics, so one is enough.
@@ -69,7 +77,7 @@ def next_scrape(http):
 
 
 def options(http, variable, job=""):
-    query = VARIABLES[variable]["query"].replace("$job", job)
+    query = VARIABLES[variable]["query"].replace("$job", job).replace("$model", choose([]))
     series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()
     return ask(http, f"label/{label}/values", **{"match[]": series})
 
@@ -92,7 +100,8 @@ def test_every_query_of_the_dashboard_has_data_with_default_variables(empty_serv
             title: [values(http, query, at) for query in panel]
             for title, panel in queries(job, window="5m").items()
         }
-        assert [title for title, answers in shown.items() if not all(answers)] == ["Time held"]
+        empty = [title for title, answers in shown.items() if not all(answers)]
+        assert empty == ["Time held", *TEAM_PANELS]  # This server has no teams.
         # Nothing was held, so its series are there but have no percentile.
         assert all(ask(http, "query", query=q)["result"] for q in queries(job)["Time held"])
         assert shown["Replicas missing"] == shown["Single-token saves"] == [[0]]
@@ -103,6 +112,10 @@ def test_every_query_of_the_dashboard_has_data_with_default_variables(empty_serv
         assert sum(shown["Device blocks"][0]) == 2 * 64
         [of_one] = queries(job, replicas[0])["Device blocks"]
         assert sum(values(http, of_one, at)) == 64
+
+        [model] = options(http, "model", job)
+        for title, panel in queries(job, window="5m", models=[model]).items():
+            assert [len(values(http, q, at)) for q in panel] == list(map(len, shown[title])), title
 
         [group] = ask(http, "rules")["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}
