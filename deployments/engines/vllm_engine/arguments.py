@@ -6,6 +6,7 @@ from typing import Any
 
 from deployments.config import Settings
 from deployments.engines.sizing import cpu_kv_bytes
+from deployments.engines.vllm_engine.lora.limits import lora_arguments
 
 # vLLM's arguments that we set, and what to use instead.
 OURS = {
@@ -28,6 +29,11 @@ ONLY_SIZES = {
     "max_num_seqs",
     "max_num_batched_tokens",
     "enforce_eager",
+    "enable_lora",
+    "max_loras",
+    "max_cpu_loras",
+    "max_lora_rank",
+    "specialize_active_lora",
 }
 # vLLM gives these families ring buffers, sinks or special windows, which the connector does not
 # copy. Where a field is named, that holds only for the models that set it.
@@ -67,7 +73,7 @@ def vllm_arguments(settings: Settings, model_dir: Path) -> dict[str, Any]:
         arguments["enable_extensible_kv_cache"] = False
     if is_on_cpu:
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": cpu_kv_bytes(settings)}
-    return arguments | settings.engine_args
+    return arguments | lora_arguments(settings) | settings.engine_args
 
 
 def find_conflict(settings: Settings) -> str | None:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 from prometheus_client import REGISTRY
@@ -84,13 +84,8 @@ class VllmEngine:
             num_left = len(request.prompt) - num_cached * state.hasher.block_size
             progress = mirror.requests[request.id] = Progress(request, num_left)
         try:
-            outputs = self._llm.generate(
-                tokens_input(list(request.prompt), cache_salt=request.salt or None),
-                sampling_params(request, ticket),
-                request.id,
-                priority=int(1000 * virtual_arrival(request, arrival, seconds)),
-            )
-            async with aclosing(outputs):  # Closing them aborts the request.
+            priority = int(1000 * virtual_arrival(request, arrival, seconds))
+            async with self._submit(request, ticket, priority) as outputs:
                 async for output in outputs:
                     delta = _read_delta(request, output)
                     if progress.prefill_left is not None:
@@ -113,6 +108,18 @@ class VllmEngine:
                 del mirror.requests[request.id]
         yield delta  # Only now, so that the load which is reported with it leaves the request out.
 
+    @asynccontextmanager
+    async def _submit(self, request: Request, ticket: Ticket, priority: int) -> AsyncIterator[Any]:
+        """Give vLLM's outputs. Leaving early aborts the request."""
+        prompt = tokens_input(list(request.prompt), cache_salt=request.salt or None)
+        params = sampling_params(request, ticket)
+        async with self._vllm.adapters.use(request.adapter) as lora:
+            outputs = self._llm.generate(
+                prompt, params, request.id, lora_request=lora, priority=priority
+            )
+            async with aclosing(outputs):
+                yield outputs
+
     def load(self) -> Load:
         with self._state.lock:
             status, requests = self._mirror.status, list(self._mirror.requests.values())
@@ -128,7 +135,7 @@ class VllmEngine:
             ]
         )
         counts, context = (num_running, len(requests) - num_running), sum(p[1] for p in prompts)
-        return Load(*counts, queue, *blocks, False, context, deferred)
+        return Load(*counts, queue, *blocks, False, context, deferred, self._vllm.adapters.loaded)
 
     def own_metrics(self) -> list[Metric]:
         return [family for family in REGISTRY.collect() if family.name.startswith("vllm:")]

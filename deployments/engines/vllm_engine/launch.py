@@ -17,6 +17,7 @@ from deployments.config import Settings, StartupError
 from deployments.engines.vllm_engine.arguments import find_conflict, find_unstorable, vllm_arguments
 from deployments.engines.vllm_engine.core.executor import SIZED
 from deployments.engines.vllm_engine.core.scheduler import SchedulerFactory
+from deployments.engines.vllm_engine.lora.library import AdapterLibrary
 from deployments.engines.vllm_engine.messages import Folder, MirrorCalls, Options, Shape, TierCalls
 from deployments.engines.vllm_engine.remote import Host
 from deployments.models.config import read_text_config
@@ -41,6 +42,7 @@ class RunningVllm:
             resources.callback(self.llm.shutdown)
             self.shape: Shape = pickle.loads(folder.shape_file.read_bytes())
             self._resources = resources.pop_all()
+        self.adapters = AdapterLibrary(self.llm, settings, folder.adapters)
         self.tiers_problem = refusal or self.shape.problem
         model = self.llm.vllm_config.model_config
         self.max_context: int = model.max_model_len

@@ -30,6 +30,10 @@ class Folder:
         return str(self.path / "tiers")
 
     @property
+    def adapters(self) -> Path:
+        return self.path / "adapters"
+
+    @property
     def geometry_file(self) -> Path:
         return self.path / "geometry.json"
 

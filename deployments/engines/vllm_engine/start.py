@@ -14,6 +14,7 @@ from deployments.engines.interface import ALL_TIERS, LoadedModel, Support
 from deployments.engines.sizing import count_threads
 from deployments.engines.vllm_engine.arguments import ONLY_SIZES, OURS, find_unstorable
 from deployments.engines.vllm_engine.connector.geometry import shard_bytes_per_token
+from deployments.engines.vllm_engine.lora.limits import check_adapters
 from deployments.engines.vllm_engine.messages import Shape
 from deployments.models.config import read_text_config
 from deployments.startup.gguf_model.index import is_gguf
@@ -105,6 +106,7 @@ def check(settings: Settings, model_dir: Path) -> None:
         raise StartupError("batching=static needs engine=torch")
     if settings.block_size < 16:
         raise StartupError("engine=vllm needs a block_size of at least 16")
+    check_adapters(settings, model_dir)
 
 
 def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
