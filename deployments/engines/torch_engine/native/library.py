@@ -31,7 +31,8 @@ class Library:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
         self.ffi = declarations()
-        self.c = self.ffi.dlopen(path)
+        # Its threads never end, so unloading it as Python exits would crash the process.
+        self.c = self.ffi.dlopen(path, self.ffi.RTLD_NOW | self.ffi.RTLD_NODELETE)
         self.lanes: int = self.c.count_lanes()
         self.formats: dict[str, int] = self.ffi.typeof("Format").relements
 

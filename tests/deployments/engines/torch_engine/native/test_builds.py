@@ -1,4 +1,6 @@
+import shutil
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -114,3 +116,9 @@ def test_the_trial_covers_each_quantised_format(library, monkeypatch, format):
     monkeypatch.setattr(Packer, "_interleave", spoil)
     assert matches_torch(library, is_quantised=False)
     assert not matches_torch(library, is_quantised=True)
+
+
+def test_a_build_is_never_unloaded_under_its_threads(tmp_path, library):
+    copy = Library(shutil.copy(library.path, tmp_path))
+    copy.ffi.dlclose(copy.c)
+    assert str(copy.path) in Path("/proc/self/maps").read_text()
