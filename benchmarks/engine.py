@@ -28,7 +28,7 @@ from deployments.engines.torch_engine.model.linear import choose_kernel
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.start import BATCH_TOKENS
 from deployments.models.architecture import Architecture, Matrix
-from deployments.protocol import EngineError, Request
+from deployments.protocol import Adapter, EngineError, Request
 from deployments.startup.model_files import fetch_model
 
 PREFILL_TOKENS = 512
@@ -55,13 +55,15 @@ def transformers_steps(model: Any, prompts: Prompts) -> Steps:
         yield
 
 
-def engine_steps(runner: ModelRunner, max_batch_tokens: int, prompts: Prompts) -> Steps:
+def engine_steps(
+    runner: ModelRunner, max_batch_tokens: int, prompts: Prompts, adapter: Adapter | None = None
+) -> Steps:
     """Schedule and run the prompts, from an empty prefix cache."""
     hasher = BlockHasher(block_size=BLOCK_SIZE)
     state = ReplicaState(hasher, CacheOptions(), NUM_BLOCKS, Bookkeeping())
     scheduler = Scheduler(state, Limits(len(prompts), max_batch_tokens))
     for index, prompt in enumerate(prompts):
-        scheduler.add(Request(str(index), prompt, hasher.hash(prompt), max_tokens=4096), 0)
+        scheduler.add(Request(str(index), prompt, hasher.hash(prompt), 4096, adapter=adapter), 0)
     while True:
         served: set[str] = set()
         while len(served) < len(prompts):

@@ -188,6 +188,11 @@ class Architecture:
         """The last layer that caches anything. After it, only tokens that need logits matter."""
         return max(n for n, at in enumerate(self.layers) if not at.attention or at.attention.key)
 
+    @cached_property
+    def matrix_numbers(self) -> dict[Matrix, int]:
+        """Adapters list their updates by these."""
+        return {matrix: n for n, matrix in enumerate(dict.fromkeys(self.parts(Matrix)))}
+
     def parts(self, kind: type[Part]) -> list[Part]:
         """List all the parts of one type, such as every `Matrix`."""
         return [part for part in _walk(self) if isinstance(part, kind)]

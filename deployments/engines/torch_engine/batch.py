@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 from cache.groups import Kind
@@ -67,6 +68,29 @@ class Batch:
         self.tokens += span.tokens
         self.tokens += span.drafts
         self.kept.extend(range(offset + count - span.num_outputs, offset + count))
+
+
+class Run(NamedTuple):
+    """Neighbouring tokens that have the same adapter, or none."""
+
+    digest: str
+    first: int
+    end: int
+
+
+def adapter_digest(span: Span) -> str:
+    return span.request.adapter.digest if span.request.adapter else ""
+
+
+def adapter_runs(spans: Sequence[Placed]) -> list[Run]:
+    """Cover all the tokens, unless no span has an adapter."""
+    if not any(placed.span.request.adapter for placed in spans):
+        return []
+    runs = []
+    for digest, alike in groupby(spans, lambda placed: adapter_digest(placed.span)):
+        own = list(alike)
+        runs.append(Run(digest, own[0].offset, own[-1].offset + own[-1].count))
+    return runs
 
 
 class Segment(NamedTuple):

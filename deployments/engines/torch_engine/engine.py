@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -19,6 +20,7 @@ from cache.tiers.store import ChunkStore
 from deployments.engines.scheduling.scheduler import Limits, Scheduler
 from deployments.engines.scheduling.step import Result, Step
 from deployments.engines.state import ReplicaState
+from deployments.engines.torch_engine.adapter_pool import AdapterPool
 from deployments.engines.torch_engine.copier import Copier
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.engines.torch_engine.sampling.processors import (
@@ -26,11 +28,15 @@ from deployments.engines.torch_engine.sampling.processors import (
     ProcessorFactory,
     built_in,
 )
-from deployments.protocol import Delta, EngineError, Request, UnavailableError
+from deployments.protocol import Adapter, Delta, EngineError, Request, UnavailableError
 from deployments.rpc.mailbox import Mailbox
 from router.messages import Load
 
 logger = logging.getLogger(__name__)
+
+
+def _no_adapter(adapter: Adapter) -> None:
+    raise ValueError(f"adapter {adapter.name!r}: the engine has no adapters")
 
 
 class TorchEngine:
@@ -46,6 +52,7 @@ class TorchEngine:
         grammars: ProcessorFactory = lambda request: None,
         custom: Sequence[ProcessorFactory] = (),
         stall_seconds: float = math.inf,
+        adapters: AdapterPool[Any] | None = None,
     ) -> None:
         num_blocks, block_size = state.num_blocks, state.hasher.block_size
         runner.allocate(num_blocks, block_size, limits.state_pages)
@@ -54,6 +61,7 @@ class TorchEngine:
         self.scheduler = Scheduler(state, limits, runner.kv.move)
         self.stats = self.scheduler.stats
         self._runner = runner
+        self._adapters = adapters or AdapterPool(_no_adapter, 1)
         self._factories = [*custom, grammars]  # The grammar has the last word.
         self._has_custom = bool(custom)
         self._compilers = ThreadPoolExecutor(2, "grammars")  # Slow grammars delay only each other.
@@ -71,7 +79,7 @@ class TorchEngine:
 
     @property
     def num_waiting(self) -> int:
-        return len(self.scheduler.waiting)
+        return len(self.scheduler.waiting) + self._adapters.num_waiting
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         if request.sampling.grammar is not None:
@@ -81,28 +89,31 @@ class TorchEngine:
             processors = await asyncio.to_thread(self._make_processors, request)
         else:
             processors = built_in(request)
-        with self._changed:
-            if self._closed:
-                raise UnavailableError("the engine has stopped")
-            self.scheduler.add(request, time.monotonic())
-            self._runner.processors[request.id] = processors
-            self._changed.notify()
-        mailbox = self._mailboxes[request.id] = Mailbox()
-        try:
-            while True:
-                delta = await mailbox.get()
-                yield delta
-                if delta.finish_reason:
-                    return
-        finally:
-            del self._mailboxes[request.id], self._runner.processors[request.id]
+        async with self._adapters.use(request.adapter):
             with self._changed:
-                self.scheduler.remove(request.id, time.monotonic())
+                if self._closed:
+                    raise UnavailableError("the engine has stopped")
+                self.scheduler.add(request, time.monotonic())
+                self._runner.processors[request.id] = processors
                 self._changed.notify()
+            mailbox = self._mailboxes[request.id] = Mailbox()
+            try:
+                while True:
+                    delta = await mailbox.get()
+                    yield delta
+                    if delta.finish_reason:
+                        return
+            finally:
+                del self._mailboxes[request.id], self._runner.processors[request.id]
+                with self._changed:
+                    self.scheduler.remove(request.id, time.monotonic())
+                    self._changed.notify()
 
     def load(self) -> Load:
         with self._changed:
-            return self.scheduler.load()
+            load = self.scheduler.load()
+        num_waiting = load.num_waiting + self._adapters.num_waiting
+        return replace(load, num_waiting=num_waiting, adapters=frozenset(self._adapters.loaded))
 
     def own_metrics(self) -> list[Metric]:
         if not self._layout.stateful:
@@ -183,6 +194,8 @@ class TorchEngine:
                 step = self.scheduler.plan(time.monotonic())
                 self.copier.start_pending()
                 if step.spans:
+                    # Under the lock, since a request that leaves lets its adapter be evicted.
+                    self._runner.adapters = self._adapters.loaded
                     return step
                 self._changed.wait()
         return None
@@ -203,4 +216,5 @@ class TorchEngine:
                 mailbox.put(item)
 
     def _fail_all(self) -> None:
+        self._adapters.close()
         self._deliver(dict.fromkeys(self._mailboxes, UnavailableError("the engine has stopped")))

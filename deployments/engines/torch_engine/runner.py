@@ -1,12 +1,16 @@
 """Runs the scheduler's steps on a model and its KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from deployments.config import Settings
 from deployments.engines.scheduling.step import Result, Span, Step
+from deployments.engines.torch_engine.adapter_files import read_updates
+from deployments.engines.torch_engine.batch import adapter_digest
 from deployments.engines.torch_engine.cache_tensors import CacheShape, CacheTensors
 from deployments.engines.torch_engine.device import upload_indices
 from deployments.engines.torch_engine.kv import PagedKV
@@ -19,7 +23,7 @@ from deployments.engines.torch_engine.sampling.logprobs import score
 from deployments.engines.torch_engine.sampling.processors import LogitsProcessor
 from deployments.engines.torch_engine.sampling.sampler import Walk, sample
 from deployments.models.registry import read_architecture
-from deployments.protocol import Logprob
+from deployments.protocol import Adapter, Logprob
 
 _SCORED_AT_ONCE = 128  # A row of logits is as long as the vocabulary.
 
@@ -62,6 +66,11 @@ class ModelRunner:
         self.cache_shape = CacheShape(arch)
         self.kv_bytes_per_token = self.cache_shape.bytes_per_token("full", self.kv_dtype)
         self.processors: dict[str, list[LogitsProcessor]] = {}  # by request id
+        self.adapters: Mapping[str, Any] = {}  # from `load_adapter`, by digest
+
+    def load_adapter(self, settings: Settings, adapter: Adapter) -> Any:
+        """Another thread may call this while steps run."""
+        return self._model.prepare(read_updates(settings, adapter, self.architecture))
 
     def allocate(self, num_blocks: int, block_size: int, state_pages: Sequence[int] = ()) -> None:
         """`state_pages` has a number for each group that has state."""
@@ -72,19 +81,21 @@ class ModelRunner:
     @torch.inference_mode()
     def logits(self, step: Step) -> Tensor:
         """Compute the step's KV, and return a row of float32 logits for each span's outputs."""
-        return self._logits_of(self._model.forward(step.spans, self.cache))
+        return self._logits_of(self._model.forward(step.spans, self.cache, self.adapters))
 
     @torch.inference_mode()
     def run(self, step: Step) -> list[Result]:
         """Return one result for each span, from one forward pass."""
         if not step.spans:
             return []
-        hidden = self._model.forward(step.spans, self.cache)
+        results = [Result() for _ in step.spans]
+        # An adapter's weights are read once for all of its spans that are neighbours.
+        pairs = sorted(zip(step.spans, results, strict=True), key=lambda p: adapter_digest(p[0]))
+        hidden = self._model.forward([span for span, _ in pairs], self.cache, self.adapters)
         rows: list[int] = []  # of `hidden`, to sample from
-        results, walks, end = [], [], 0
-        for span in step.spans:
+        walks, end = [], 0
+        for span, result in pairs:
             start, end = end, end + span.num_outputs
-            results.append(result := Result())
             if span.targets:
                 result.prompt_logprobs = self._score_prompt(span, hidden, start)
             if span.samples:

@@ -2,6 +2,7 @@
 
 import pkgutil
 from bisect import bisect_right
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ from deployments.engines.scheduling.scheduler import Limits
 from deployments.engines.scheduling.state_cache import count_pages
 from deployments.engines.sizing import count_threads, cpu_kv_bytes
 from deployments.engines.state import ReplicaState
+from deployments.engines.torch_engine.adapter_files import check_adapter
+from deployments.engines.torch_engine.adapter_pool import AdapterPool
 from deployments.engines.torch_engine.engine import TorchEngine
 from deployments.engines.torch_engine.model.weights import check_quantization
 from deployments.engines.torch_engine.runner import ModelRunner
@@ -41,9 +44,14 @@ def check(settings: Settings, model_dir: Path) -> None:
         raise StartupError("engine_args are vLLM's, and the engine is torch: set engine=vllm")
     check_quantization(model_dir, settings.quantization)
     _import_processors(settings)
-    limit = read_architecture(model_dir).max_context
-    if (settings.max_context or 0) > limit:
-        raise StartupError(f"max_context is above the model's limit of {limit} tokens")
+    arch = read_architecture(model_dir)
+    if (settings.max_context or 0) > arch.max_context:
+        raise StartupError(f"max_context is above the model's limit of {arch.max_context} tokens")
+    for name in settings.lora_adapters:
+        try:
+            check_adapter(settings, name, arch)
+        except ValueError as error:
+            raise StartupError(str(error)) from None
 
 
 def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
@@ -80,8 +88,9 @@ def load_model(settings: Settings, model_dir: Path) -> LoadedModel:
     custom = _import_processors(settings)
 
     def start(state: ReplicaState, store: ChunkStore) -> TorchEngine:
-        stall_seconds = settings.stall_timeout_s
-        return TorchEngine(runner, state, store, limits, threads, grammars, custom, stall_seconds)
+        adapters = AdapterPool(partial(runner.load_adapter, settings), settings.max_loras)
+        options = threads, grammars, custom, settings.stall_timeout_s, adapters
+        return TorchEngine(runner, state, store, limits, *options)
 
     if not layout.stateful:
         return LoadedModel(spec, num_blocks, runner.dtype, start)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deployments.engines.torch_engine.model.linear import Kernel, Linear
+from deployments.engines.torch_engine.model.lora import Adapting
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.models.architecture import Matrix, Vector
 
@@ -16,6 +17,7 @@ class Loader:
     weights: Weights
     kernel: Kernel
     norm_eps: float
+    adapting: Adapting
 
     def vector(self, spec: Vector) -> Tensor:
         return self.weights.vector(spec).to(self.kernel.device, copy=True)
@@ -26,12 +28,12 @@ class Loader:
         return table.to(self.kernel.device, copy=True)
 
     def linear(self, *specs: Matrix) -> Linear:
-        """Join the matrices into one product."""
+        """Join the matrices into one product, which adapters may add to."""
         [linear] = self.linears(*specs)
-        return linear
+        return self.adapting.wrap(linear, specs)
 
     def linears(self, *specs: Matrix) -> list[Linear]:
-        """Do so for each expert. Either all the matrices have a bias, or none has."""
+        """Join them for each expert. Either all the matrices have a bias, or none has."""
         biases = [self.weights.vector(s.bias).view(s.count, -1) for s in specs if s.bias]
         joined = torch.cat(biases, dim=1) if biases else [None] * specs[0].count
         experts = zip(*(self.weights.dense(s, self.kernel.activations) for s in specs), strict=True)

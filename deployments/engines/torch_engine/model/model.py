@@ -4,11 +4,12 @@ The residual stream, norms, rotations and recurrent state are float32 in every d
 products and attention run in the kernel's own precision.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from deployments.engines.scheduling.step import Span
+from deployments.engines.torch_engine.adapter_files import LowRank
 from deployments.engines.torch_engine.attention.trial import choose_attention
 from deployments.engines.torch_engine.cache_tensors import CacheShape, CacheTensors
 from deployments.engines.torch_engine.device import upload_indices
@@ -16,10 +17,11 @@ from deployments.engines.torch_engine.model.delta import DeltaMixer
 from deployments.engines.torch_engine.model.feed_forward import ExpertsPart, LayerInputPart, MlpPart
 from deployments.engines.torch_engine.model.linear import Kernel, Linear
 from deployments.engines.torch_engine.model.loader import Loader, Norm
+from deployments.engines.torch_engine.model.lora import Adapting, Updates
 from deployments.engines.torch_engine.model.rows import Rows
 from deployments.engines.torch_engine.model.self_attention import AttentionMixer
 from deployments.engines.torch_engine.model.weights import Weights
-from deployments.models.architecture import Architecture, GatedDelta, Layer, LayerInputs
+from deployments.models.architecture import Architecture, GatedDelta, Layer, LayerInputs, Matrix
 
 Mixer = AttentionMixer | DeltaMixer
 
@@ -27,7 +29,8 @@ Mixer = AttentionMixer | DeltaMixer
 class Model:
     def __init__(self, arch: Architecture, weights: Weights, kernel: Kernel) -> None:
         self._arch, self._device = arch, kernel.device
-        load, shape = Loader(weights, kernel, arch.norm_eps), CacheShape(arch)
+        self._dtype, self._adapting = kernel.activations, Adapting(arch)
+        load, shape = Loader(weights, kernel, arch.norm_eps, self._adapting), CacheShape(arch)
         self._embedding = load.table(arch.embedding)
         is_tied = weights.has_tied_head
         self._head = kernel.linear(self._embedding) if is_tied else load.linear(arch.head)
@@ -45,10 +48,18 @@ class Model:
         ]
         self._feed_forwards = [_FeedForward(layer, load) for layer in arch.layers]
 
-    def forward(self, spans: Sequence[Span], cache: CacheTensors) -> Tensor:
+    def prepare(self, updates: Mapping[Matrix, LowRank]) -> Updates:
+        """Return an adapter for `forward`. Any thread may call this."""
+        numbers, where = self._arch.matrix_numbers, (self._device, self._dtype)
+        return {numbers[m]: LowRank(a.to(*where), b.to(*where)) for m, (a, b) in updates.items()}
+
+    def forward(
+        self, spans: Sequence[Span], cache: CacheTensors, adapters: Mapping[str, Updates] = {}
+    ) -> Tensor:
         """Write the spans' KV and state, and return the hidden state of each span's outputs."""
         arch = self._arch
         rows = Rows(spans, cache, arch.vocab_size, self._device)
+        self._adapting.follow(rows.batch.spans, adapters)
         tokens = upload_indices(rows.batch.tokens, self._device)
         hidden = self._embedding.index_select(0, tokens).float() * arch.embedding_scale
         inputs = hidden.new_empty(len(hidden), arch.num_layers, 0)
@@ -58,6 +69,8 @@ class Model:
             mixed = mixer.remember(hidden, rows)
             if index == arch.last_writer:
                 hidden, inputs, mixed = rows.drop_others(hidden, inputs, mixed)
+                if adapters:
+                    self._adapting.follow(rows.batch.outputs(), adapters)
             if not len(hidden):
                 break
             hidden += mixer.answer(mixed, rows)

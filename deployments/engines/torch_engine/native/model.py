@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from cache.groups import Kind
 from deployments.engines.scheduling.step import Span
+from deployments.engines.torch_engine.adapter_files import LowRank
 from deployments.engines.torch_engine.batch import Batch, Batches
 from deployments.engines.torch_engine.cache_tensors import CacheShape, CacheTensors
 from deployments.engines.torch_engine.model.weights import Weights
 from deployments.engines.torch_engine.native.library import Library, Pointer
+from deployments.engines.torch_engine.native.lora import PackedAdapter, cut_pieces
 from deployments.engines.torch_engine.native.plan import Plan
 from deployments.engines.torch_engine.native.weights import PackedWeights
-from deployments.models.architecture import Architecture
+from deployments.models.architecture import Architecture, Matrix
 
 
 class _Planned(NamedTuple):
@@ -36,7 +38,7 @@ class NativeModel:
     def __init__(self, arch: Architecture, weights: Weights, dtype: str, library: Library) -> None:
         if not library.fits(arch):
             raise ValueError(f"the model's sizes do not fit vectors of {library.lanes} floats")
-        self._arch = arch
+        self._arch, self._library = arch, library
         self._ffi, self._c = library.ffi, library.c
         self._weights = PackedWeights(arch, weights, dtype, library)
         self.dtype, self._model = self._weights.dtype, self._weights.model
@@ -53,7 +55,13 @@ class NativeModel:
         self._logits_size = arch.vocab_size + -arch.vocab_size % library.lanes
         self._scratch: Pointer = b""
 
-    def forward(self, spans: Sequence[Span], cache: CacheTensors) -> Tensor:
+    def prepare(self, updates: Mapping[Matrix, LowRank]) -> PackedAdapter:
+        """Return an adapter for `forward`. Any thread may call this."""
+        return PackedAdapter(updates, self._arch, self._library)
+
+    def forward(
+        self, spans: Sequence[Span], cache: CacheTensors, adapters: Mapping[str, PackedAdapter] = {}
+    ) -> Tensor:
         """Write the spans' KV and state, and return the hidden state of each span's outputs."""
         arch, ffi = self._arch, self._ffi
         batches = Batches(spans, cache, arch.vocab_size)
@@ -77,6 +85,10 @@ class NativeModel:
             fields["page_size"] = cache.states.stride(0)
             fields["segments"] = ffi.new("Segment[]", batches.segments)
             fields["num_segments"] = len(batches.segments)
+        if any(span.request.adapter for span in spans):
+            for name, placed in ("pieces", batch.spans), ("kept_pieces", batch.outputs()):
+                pieces = cut_pieces(placed, adapters, self._library)
+                fields[name] = pieces, len(pieces)
         step = ffi.new("Step *", fields)
         hidden = np.empty((len(batch.kept), arch.hidden_size), np.float32)
         scratch = self._reserve(self._c.forward_scratch(self._model, step))

@@ -68,6 +68,7 @@ class _Filler:
 
     def __init__(self, weights: Weights, packer: Packer, arch: Architecture) -> None:
         self._weights, self._packer = weights, packer
+        self._numbers = arch.matrix_numbers
         self._same = {arch.embedding: arch.head} if weights.has_tied_head else {}
         self._packed: dict[object, dict[str, Any]] = {}  # What several parts use is packed once.
 
@@ -87,7 +88,8 @@ class _Filler:
     def _pack(self, part: Matrix | Vector | tuple[float, ...]) -> dict[str, Any]:
         if isinstance(part, Matrix):
             biases = self._weights.vector(part.bias) if part.bias else None
-            return self._packer.matrices(self._weights.stored(part), part.count, biases)._asdict()
+            packed = self._packer.matrices(self._weights.stored(part), part.count, biases)
+            return packed._asdict() | {"number": self._numbers[part]}
         values: Tensor = (
             self._weights.vector(part) if isinstance(part, Vector) else torch.tensor(part)
         )

@@ -1,6 +1,7 @@
 """Hand-made steps, for testing the model without a scheduler."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -19,7 +20,7 @@ def random_prompts(*lengths):
     return [[rng.randrange(128) for _ in range(length)] for length in lengths]
 
 
-def ragged_logits(runner, prompts, block_size=4, chunks=(1, 1, 1, 2, 7, 150)):
+def ragged_logits(runner, prompts, block_size=4, chunks=(1, 1, 1, 2, 7, 150), adapters=None):
     """Feed prompts together in random chunks, and yield (prompt, position, logits).
 
     The blocks and pages are shuffled and start full of NaN, so that reading a wrong one shows.
@@ -41,6 +42,8 @@ def ragged_logits(runner, prompts, block_size=4, chunks=(1, 1, 1, 2, 7, 150)):
         for i in active:
             tokens = prompts[i][done[i] : done[i] + rng.choice(chunks)]
             span = make_span(tokens, tables["full"][i], done[i], samples=rng.random() < 0.8)
+            if adapters:
+                span.request = replace(span.request, adapter=adapters[i])
             spans.append(span)
             done[i] += len(tokens)
             if "window" in kinds:

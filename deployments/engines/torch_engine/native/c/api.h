@@ -3,6 +3,8 @@
 
 #define MAX_HEAD_SIZE 512
 #define MAX_CONV_WIDTH 8
+#define MAX_RANK 1024
+#define PIECE_ROWS 12
 #define JOB_LANES 192  // the heads of all its queries that a job serves in one pass over the keys
 
 typedef uint16_t half;  // the bits of a float16 or a bfloat16
@@ -33,6 +35,7 @@ typedef struct {
     int inputs, outputs;
     Format format;
     int count;
+    int number;  // among the model's matrices
 } Matrix;
 
 // What becomes of a sum s: y = s, y += s, y *= s, y *= clip(s) + 1, or y = that function of s.
@@ -43,6 +46,7 @@ typedef struct {
     float *y;    // [rows, outputs up to a whole number of vectors]
     int stride;  // floats from one row of y to the next
     Finish finish;
+    const float *addend;  // or NULL. Like a bias for each row: [rows, outputs in whole vectors].
 } Product;
 
 // The structs from here to `Model` are filled from their namesakes in deployments/models/
@@ -150,6 +154,23 @@ typedef struct {
     int group, index;
 } Slot;
 
+// What an adapter adds to a product: b a x. Both have 16 bits, and the rank is whole vectors.
+typedef struct {
+    Matrix a, b;
+} LowRank;
+
+// Up to PIECE_ROWS tokens that have the same adapter.
+typedef struct {
+    const LowRank *updates;  // for each matrix by its number, or NULL for the base model
+    int first, count;
+} Piece;
+
+// They cover all the tokens. A step without adapters has none.
+typedef struct {
+    const Piece *items;
+    int count;
+} Pieces;
+
 typedef struct {
     int num_tokens, num_kept, num_segments, block_size, threads;
     const int *tokens, *positions;  // of the batch
@@ -160,6 +181,7 @@ typedef struct {
     const Segment *segments;   // in the order of their tokens
     const Slot *slots;         // for each layer
     const Plan *const *plans;  // for each layer. From the last writer on, tokens count among `kept`.
+    Pieces pieces, kept_pieces;
 } Step;
 
 int count_lanes(void);  // the floats in a vector

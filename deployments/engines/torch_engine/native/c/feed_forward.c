@@ -89,7 +89,7 @@ static void add_experts(const Pass *p, const Experts *e, float *target) {
     if (sums != target) memset(sums, 0, sizeof *sums * p->tokens * size);
     for (int expert = 0; expert < e->router.outputs; expert++) {
         Pass own = *p;
-        own.tokens = 0;
+        own.tokens = own.pieces.count = 0;  // Experts have no adapters.
         for (size_t token = 0; token < p->tokens; token++) {
             if (b->scores[token * stride + expert] != 0) b->routed[own.tokens++] = token;
         }

@@ -38,6 +38,8 @@ static size_t lay_out(Buffers *b, const Model *m, const Step *step, uintptr_t st
     TAKE(scores, column * scores);
     TAKE(routed, column);
     TAKE(partials, partials);
+    int projected = max(max(heads, mixed + scores) + attended, max(2 * gated, layer_inputs));
+    TAKE(addends, step->pieces.count ? column * max(projected, m->hidden_size) : 0);
     TAKE(rounded, multiply_scratch(step->num_tokens, max(m->hidden_size, max(attended, gated))));
     return used;
 }
@@ -71,7 +73,7 @@ static void embed_for_layers(const Pass *p, const void *context, size_t token) {
 }
 
 void forward(const Model *model, const Step *step, float *out, void *scratch) {
-    Pass p = {model, step, .tokens = step->num_tokens};
+    Pass p = {model, step, .tokens = step->num_tokens, .pieces = step->pieces};
     lay_out(&p.buffers, model, step, (uintptr_t)scratch);
     for_each_token(&p, embed, NULL);
     const Matrix *projection = &model->layer_inputs.projection;

@@ -75,5 +75,6 @@ void drop_tokens(Pass *p) {
     keep_rows(p, p->buffers.hidden, p->model->hidden_size);
     keep_rows(p, p->buffers.layer_inputs, p->model->layer_inputs.projection.outputs);
     p->tokens = p->step->num_kept;
+    p->pieces = p->step->kept_pieces;
     p->rotated[0] = p->rotated[1] = NULL;
 }

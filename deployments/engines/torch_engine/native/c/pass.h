@@ -5,6 +5,8 @@
 
 #include "kernels.h"
 
+#define MAX_PRODUCTS 4  // in one call of `project`
+
 // A step's arrays, each with a row for every token.
 typedef struct {
     int *positions;
@@ -15,6 +17,7 @@ typedef struct {
     float *scores;    // the outputs of a router, or of another narrow matrix
     int *routed;      // the tokens of one expert
     float *partials;  // with a row for every query of a plan, as attention.h says
+    float *addends;   // what adapters add to the products of one call
     void *rounded;    // the products' scratch
 } Buffers;
 
@@ -25,10 +28,10 @@ typedef struct {
     int tokens;               // that still matter
     int index;                // of the layer that it has reached
     const float *rotated[2];  // the frequencies that each of `freqs_cis` was made from
+    Pieces pieces;            // of the tokens that still matter
 } Pass;
 
 INLINE bool has(const Matrix *matrix) { return matrix->panels; }
-INLINE int whole_vectors(int size) { return ceil_div(size, LANES) * LANES; }
 
 INLINE float dot(const float *x, const float *y, int size) {
     vec sums = splat(0);
@@ -51,8 +54,12 @@ INLINE void normalize(const float *x, Vector scale, float *y, float eps) {
     }
 }
 
+// lora.c
+void project_adapted(const Pass *p, const float *x, const Product *products, int count);
+
 INLINE void project(const Pass *p, const float *x, const Product *products, int count) {
-    multiply(products, count, x, p->tokens, p->buffers.rounded, p->step->threads);
+    if (p->pieces.count) project_adapted(p, x, products, count);
+    else multiply(products, count, x, p->tokens, p->buffers.rounded, p->step->threads);
 }
 
 // pass.c

@@ -23,6 +23,7 @@ typedef struct {
 INLINE size_t integer_row_bytes(int inputs) { return inputs / RUN * sizeof(Activations); }
 
 size_t multiply_scratch(int rows, int inputs) { return (size_t)rows * inputs * sizeof(half); }
+_Static_assert(PIECE_ROWS < MIN_ROWS_FOR_BF16, "lora.c has no scratch to round its rows in");
 _Static_assert(sizeof(Activations) <= RUN * sizeof(half), "bfloat16 rows are the larger");
 
 void finish_otherwise(Finish finish, vec x, float *y) {

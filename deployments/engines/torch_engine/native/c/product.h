@@ -51,6 +51,9 @@ INLINE void finish_panel(const Product *p, int row, int panel, const vec sums[2]
         if (column >= p->matrix->outputs) return;  // padding
         float *y = p->y + (size_t)row * p->stride + column;
         vec sum = p->matrix->bias ? sums[side] + load(p->matrix->bias + column) : sums[side];
+        if (p->addend) {
+            sum += load(p->addend + (size_t)row * whole_vectors(p->matrix->outputs) + column);
+        }
         if (p->finish == ASSIGN) store(y, sum);
         else if (p->finish == ADD) store(y, sum + load(y));
         else if (p->finish == SCALE) store(y, sum * load(y));

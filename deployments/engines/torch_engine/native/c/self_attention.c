@@ -85,7 +85,7 @@ void mix_by_attention(Pass *p, const SelfAttention *a) {
     Work w = {a, NULL, group->kv + slot.index * group->layer_size, group->rows};
     int stride = heads_size(a), count = 1;
     float *keys = b->heads + a->query.outputs;
-    Product products[4] = {{&a->query, b->heads, stride, ASSIGN}};
+    Product products[MAX_PRODUCTS] = {{&a->query, b->heads, stride, ASSIGN}};
     if (has(&a->key)) {
         products[count++] = (Product){&a->key, keys, stride, ASSIGN};
         products[count++] = (Product){&a->value, keys + a->key.outputs, stride, ASSIGN};

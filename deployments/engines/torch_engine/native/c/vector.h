@@ -23,6 +23,7 @@ typedef float four_floats __attribute__((vector_size(16)));
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+INLINE int whole_vectors(int size) { return ceil_div(size, LANES) * LANES; }
 
 INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec x) { *(unaligned_vec *)to = x; }

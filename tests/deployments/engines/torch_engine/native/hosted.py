@@ -98,11 +98,32 @@ class Hosted:
         copy = self._copy(
             s,
             groups=groups,
+            pieces=self._pieces(s.pieces, m),
+            kept_pieces=self._pieces(s.kept_pieces, m),
             states=self._array(s.states, 4 * pages * s.page_size, returns=True),
             plans=self._array(addresses, 8 * len(plans)),
             **{name: self._array(getattr(s, name), 4 * count) for name, count in counts.items()},
         )
         return self._structs([copy])
+
+    def _pieces(self, pieces, m):
+        if not pieces.count:
+            return self._copy(pieces, items=self._ffi.NULL)
+        items, count = list(pieces.items[0 : pieces.count]), 1 + self._last_number(m[0])
+        copies = {self._ffi.NULL: self._ffi.NULL}
+        for updates in {piece.updates for piece in items if piece.updates}:
+            copies[updates] = self._structs([self._weights(each) for each in updates[0:count]])
+        items = [self._copy(piece, updates=copies[piece.updates]) for piece in items]
+        return self._copy(pieces, items=self._structs(items))
+
+    def _last_number(self, part):
+        """Return the highest number of a matrix in a struct."""
+        ctype = self._ffi.typeof(part)
+        if ctype.cname == "Matrix":
+            return part.number
+        inner = [getattr(part, name) for name, field in ctype.fields if field.type.kind == "struct"]
+        inner += list(part.layers[0 : part.num_layers]) if ctype.cname == "Model" else []
+        return max(map(self._last_number, inner), default=0)
 
     def _plan(self, p):
         sizes = {
