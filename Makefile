@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+SECOND_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct
 TEST_MODEL_FILES := --include '*.json' --include '*.txt' --include '*.safetensors' --exclude '*/*'
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
@@ -45,6 +46,7 @@ test-thorough: install install-vllm
 
 .venv/test-model: | .venv/packages
 	$(BIN)/hf download $(TEST_MODEL) $(TEST_MODEL_FILES)
+	$(BIN)/hf download $(SECOND_MODEL) $(TEST_MODEL_FILES)
 	$(BIN)/hf download google-t5/t5-small tokenizer.json
 	touch $@
 

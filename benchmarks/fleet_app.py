@@ -12,6 +12,7 @@ from deployments.config import Settings
 from deployments.engines.loading import load_model
 from deployments.engines.torch_engine.runner import ModelRunner
 from deployments.ingress.deployment import Ingress
+from deployments.ingress.pool import Pool
 from deployments.replica.core import ReplicaCore
 from deployments.replica.service import ReplicaService
 from deployments.rpc.wire import Address
@@ -38,11 +39,11 @@ class Replicas:
 
 
 def app(args: dict[str, Any]) -> NoReturn:
-    class CountingIngress(Ingress):
+    class CountingPool(Pool):
         def _on_actors(self, actors: membership.Actors) -> None:
-            fleet = self._fleet
+            fleet = self.fleet
             if actors and not fleet.members:
-                counter, poll = fleet._metrics.counter("event_bytes", "Of updates."), fleet._poll
+                counter, poll = self.metrics.counter("event_bytes", "Of updates."), fleet._poll
 
                 async def counted(*args: Any) -> Any:
                     if (update := await poll(*args)).events:
@@ -52,7 +53,11 @@ def app(args: dict[str, Any]) -> NoReturn:
                 vars(fleet)["_poll"] = counted
                 super()._on_actors(dict.fromkeys(NAMES, *actors.values()))
 
+    class CountingIngress(Ingress):
+        async def __init__(self, *args: Any) -> None:  # type: ignore[misc]
+            with patch("deployments.ingress.deployment.Pool", CountingPool):
+                await super().__init__(*args)
+
     CountingIngress.__name__ = "Ingress"
-    Replicas.__name__ = "Replica"
     with patch.multiple("deployments.app", Ingress=CountingIngress, Replica=Replicas):
         local.app(args)

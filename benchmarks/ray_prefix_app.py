@@ -15,12 +15,13 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.api.backends import Backend
 from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.api.served_model import ServedModel
 from deployments.app import resolve
 from deployments.config import LocalSettings, Settings, parse_settings
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import FleetMetrics
 from deployments.protocol import Delta, Request
 from deployments.replica.deployment import Replica
 from deployments.startup.model_files import fetch_model
@@ -58,7 +59,7 @@ class RayRoutedIngress:
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        api = create_app(Services(self, self._model, IngressMetrics()))
+        api = create_app(Services([Backend(self, self._model, FleetMetrics())]))
         api.get("/health")(lambda: "ok")
         return api
 
@@ -76,7 +77,7 @@ def app(args: dict[str, Any]) -> NoReturn:
     """Serve until interrupted."""
     threshold = float(args.pop("imbalanced_threshold", "inf"))
     local = parse_settings(LocalSettings, args)
-    settings = resolve(local)
+    [settings] = resolve(local)
     folder = str(fetch_model(settings, weights=True))
     settings = settings.model_copy(update={"model": folder, "served_model_name": local.public_name})
     quiet = {"log_level": "WARNING", "enable_access_log": False}

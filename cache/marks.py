@@ -1,5 +1,6 @@
 """The prefixes that clients have asked to keep, within a share of each tier."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from cache.chunks import ChunkPlanner
 from cache.eviction import Leases
 from cache.hashing import BlockHash, count_shared
+from cache.shares import NO_TEAM, Team, most_over_share
 from cache.slots import Slot, SlotLeases
 
 MAX_MARKS = 256  # in a tier
@@ -26,7 +28,7 @@ class Marked(Slot):
 
 
 class MarkTable:
-    """One tier's marks. Over the budget, the one that would end first gives way."""
+    """One tier's marks. Over the budget, the team with the most loses its first to end."""
 
     def __init__(
         self, leases: Leases, planner: ChunkPlanner, budget: int, is_final: bool = False
@@ -44,6 +46,7 @@ class MarkTable:
         end: float,
         request_id: str,
         now: float,
+        team: Team = NO_TEAM,
     ) -> None:
         """Lease a chain until `end`, or as much of its start as the budget has room for."""
         self._expire(now)
@@ -52,7 +55,7 @@ class MarkTable:
             return
         number = next(number for number in count() if number not in self.marked)
         prompt = min(num_prompt_blocks, len(chain))
-        new = Marked(number, chain, prompt, lease_end=end, request_id=request_id)
+        new = Marked(number, chain, prompt, lease_end=end, request_id=request_id, team=team)
         if earlier := next(
             (each for each in self.marked.values() if self._renews(new, each)), None
         ):
@@ -63,7 +66,7 @@ class MarkTable:
             if earlier:
                 self._set(earlier)
         while self._is_over_budget():
-            self._remove(min(self.marked.values(), key=lambda each: each.lease_end))
+            self._remove(self._next_to_go())
 
     def count_blocks(self, now: float) -> int:
         self._expire(now)
@@ -95,6 +98,13 @@ class MarkTable:
         # would go on keeping those, so they must stay in its account.
         needed = len(earlier.chain) if self._is_final else max(1, earlier.num_prompt_blocks - 1)
         return count_shared(new.chain, earlier.chain) >= needed
+
+    def _next_to_go(self) -> Marked:
+        taken: Counter[Team] = Counter()
+        for each in self.marked.values():
+            taken[each.team] += 1 if len(self.marked) > MAX_MARKS else len(each.chain)
+        team = most_over_share(taken)
+        return min((m for m in self.marked.values() if m.team == team), key=lambda m: m.lease_end)
 
     def _is_over_budget(self) -> bool:
         states = (self._planner.count_state_blocks(len(m.chain)) for m in self.marked.values())

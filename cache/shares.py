@@ -1,7 +1,12 @@
 """Teams, and their shares of anything that there is too little of."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from cache.hashing import BlockHash, count_held
+
+_STRIDE = 16  # Looking at one block in so many is close enough.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +28,36 @@ def share_of(team: Team, teams: Iterable[Team]) -> float:
     return team.weight / sum(each.weight for each in {team, *teams})
 
 
-def has_place(team: Team, taken: Mapping[Team, int], num_places: int) -> bool:
-    """Say whether a queue takes another of a team's requests.
-
-    A full queue still takes a team that has less than its share. That makes it longer for a while,
-    but nobody who was let in is thrown out.
-    """
-    if sum(taken.values()) < num_places:
-        return True
-    return taken.get(team, 0) < num_places * share_of(team, filter(taken.get, taken))
+def is_below_share(team: Team, taken: Mapping[Team, int], total: int) -> bool:
+    """Say whether it has less than its share of `total`, among the teams that have taken any."""
+    return bool(team) and taken.get(team, 0) < total * share_of(team, filter(taken.get, taken))
 
 
 def most_over_share(taken: Mapping[Team, int]) -> Team:
     return max(taken, key=lambda team: taken[team] / team.weight)
+
+
+class Footprint:
+    """Counts the blocks of some chains, and those that they share only once."""
+
+    def __init__(self, chains: Iterable[Sequence[BlockHash]] = ()) -> None:
+        self._users: Counter[BlockHash] = Counter()
+        self._num_after = 0  # the last of each chain's sampled blocks
+        for chain in chains:
+            self.add(chain)
+
+    def __len__(self) -> int:
+        return _STRIDE * len(self._users) + self._num_after
+
+    def count_new(self, chain: Sequence[BlockHash]) -> int:
+        return len(chain) - _STRIDE * count_held(chain, self._users, width=_STRIDE)
+
+    def add(self, chain: Sequence[BlockHash]) -> None:
+        self._users.update(chain[_STRIDE - 1 :: _STRIDE])
+        self._num_after += len(chain) % _STRIDE
+
+    def remove(self, chain: Sequence[BlockHash]) -> None:
+        for block in chain[_STRIDE - 1 :: _STRIDE]:
+            if others := self._users.pop(block) - 1:
+                self._users[block] = others
+        self._num_after -= len(chain) % _STRIDE

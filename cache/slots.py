@@ -11,6 +11,7 @@ from cache.events import Event, EventLog
 from cache.eviction import Leases
 from cache.hashing import BlockHash, count_shared
 from cache.keys import KEY_BYTES, pack_keys
+from cache.shares import NO_TEAM, Team
 
 # The length of an answer says something about whether its conversation goes on.
 _OUTPUT_EDGES = (32, 128, 256, 512)
@@ -35,6 +36,7 @@ class Slot(Event):
     lease_end: float = -inf
     due: float = -inf  # until when its next turn is expected at any moment
     request_id: str = ""  # of the last one that took it
+    team: Team = NO_TEAM
 
     def is_free(self, now: float) -> bool:
         return not self.num_requests and self.lease_end <= now
@@ -157,9 +159,10 @@ class SlotTable:
         continues: bool,
         now: float,
         request_id: str = "",
+        team: Team = NO_TEAM,
     ) -> None:
         slot = taken(self.slots[number], prompt, continues, now)
-        self._set(replace(slot, request_id=request_id))
+        self._set(replace(slot, request_id=request_id, team=team))
 
     def release(
         self,
@@ -190,9 +193,8 @@ class SlotTable:
         idle = [own for own in self.slots if not own.num_requests]
         same = [own for own in idle if start and own.chain[: own.num_prompt_blocks] == start]
         for own in (same or [own for own in idle if own.is_free(now)])[:1]:
-            self._set(
-                Slot(own.number, slot.chain, slot.num_prompt_blocks, slot.turns, 0, now, lease_end)
-            )
+            state = slot.chain, slot.num_prompt_blocks, slot.turns, 0, now, lease_end
+            self._set(Slot(own.number, *state, team=slot.team))
 
     def find(self, request_id: str) -> Slot | None:
         """Return the slot that a request has left, if nothing has taken it since."""
@@ -205,6 +207,9 @@ class SlotTable:
         if slot := self.find(request_id):
             moved = replace(slot, chain=chain, num_prompt_blocks=len(chain))
             self._set(moved if chain else Slot(slot.number))
+
+    def vacate(self, number: int) -> None:
+        self._set(Slot(number))
 
     def count_leases(self, now: float) -> int:
         return len(self._ends) - bisect_right(self._ends, now)
@@ -223,7 +228,7 @@ class SlotTable:
         for slot in self.slots:
             if slot.turns:
                 turns = min(slot.num_requests, 1)
-                self._set(Slot(slot.number, turns=turns, num_requests=slot.num_requests))
+                self._set(Slot(slot.number, (), 0, turns, slot.num_requests, team=slot.team))
 
     def _set(self, slot: Slot) -> None:
         self._leases.update(slot)

@@ -1,6 +1,7 @@
 """The builder for clusters: describes the application, and starts nothing."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -12,11 +13,14 @@ from deployments.api.chat.summary import chat_warnings
 from deployments.api.served_model import ServedModel
 from deployments.config import LocalSettings, Settings, StartupError, parse_settings
 from deployments.engines.loading import check_engine, choose_engine, engine_advice
+from deployments.engines.sizing import find_neighbours
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import Replica
 from deployments.replica.kv_exchange import HANDOVER_SECONDS
+from deployments.startup.adapters import read_adapter
 from deployments.startup.machine import count_cores
 from deployments.startup.model_files import fetch_model
+from deployments.startup.model_list import split_models
 
 # Our scheduler does the admission, so Serve must never hold a call back.
 _UNLIMITED = 100_000
@@ -37,19 +41,37 @@ def build(args: dict[str, Any]) -> Application:
     return bind(resolve(parse_settings(Settings, args)))
 
 
-def resolve(settings: Settings) -> Settings:
-    """Settle the device, the engine and the processes, and check the model without its weights."""
-    gpus = 0 if settings.device == "cpu" else count_gpus()
-    device = "cuda" if gpus or settings.device == "cuda" else "cpu"
-    replicas = settings.replicas or (max(1, gpus // settings.num_workers) if gpus else 2)
-    replicas = min(replicas, settings.max_replicas or replicas)
-    settings = settings.model_copy(update={"device": device, "replicas": replicas})
-    if device == "cuda" and "ingresses" not in settings.model_fields_set:
-        most_gpus = (settings.max_replicas or replicas) * settings.num_workers
-        ingresses = min(-(-most_gpus // _GPUS_PER_INGRESS), _MOST_INGRESSES)
+def resolve(settings: Settings) -> list[Settings]:
+    """Settle each model's device, engine and processes, and check it without its weights."""
+    models = _place(split_models(settings))
+    gpus = sum(each.most_replicas * each.num_workers for each in models if each.device == "cuda")
+    if gpus and "ingresses" not in settings.model_fields_set:
+        ingresses = min(-(-gpus // _GPUS_PER_INGRESS), _MOST_INGRESSES)
         if settings.port:  # They all run on one machine.
             ingresses = min(ingresses, max(1, count_cores() // 2))
-        settings = settings.model_copy(update={"ingresses": ingresses})
+        models = [each.model_copy(update={"ingresses": ingresses}) for each in models]
+    return [_check(each.in_pool(each.pool, find_neighbours(each, models))) for each in models]
+
+
+def _place(models: list[Settings]) -> list[Settings]:
+    """Give each a device. Those without a number of replicas divide what the others leave."""
+    gpus = count_gpus() if any(each.device != "cpu" for each in models) else 0
+    on_gpus = [m for m in models if m.device == "cuda" or (gpus and m.device == "auto")]
+    left = gpus - sum((each.replicas or 0) * each.num_workers for each in on_gpus)
+    gpus_each = left // max(1, sum(not each.replicas for each in on_gpus))
+    num_on_cpus = len(models) - len(on_gpus)
+    on_a_cpu = 2 if num_on_cpus <= max(1, count_cores() // 2) else 1
+
+    def place(model: Settings) -> Settings:
+        device = "cuda" if model in on_gpus else "cpu"
+        usual = max(1, gpus_each // model.num_workers) if gpus and device == "cuda" else on_a_cpu
+        replicas = model.replicas or min(usual, model.max_replicas or usual)
+        return model.model_copy(update={"device": device, "replicas": replicas})
+
+    return list(map(place, models))
+
+
+def _check(settings: Settings) -> Settings:
     # The engine decides which files are fetched, and a GGUF file then decides the engine.
     likely = settings.model_copy(update={"engine": choose_engine(settings)})
     model_dir = fetch_model(likely, weights=False)
@@ -59,6 +81,8 @@ def resolve(settings: Settings) -> Settings:
     try:
         check_engine(settings, model_dir)
         model = ServedModel.for_settings(settings, model_dir)
+        for name in settings.lora_adapters:
+            read_adapter(settings, name, model_dir)
     except ValueError as error:
         raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
     for warning in chat_warnings(model.planner):
@@ -97,7 +121,8 @@ def _scaling(settings: Settings) -> dict[str, Any]:
     }
 
 
-def bind(settings: Settings) -> Application:
+def bind(models: Sequence[Settings]) -> Application:
+    settings = models[0]  # All agree on what concerns the whole server.
     common: dict[str, Any] = {
         "max_ongoing_requests": _UNLIMITED,
         "graceful_shutdown_wait_loop_s": 0.2,
@@ -105,8 +130,25 @@ def bind(settings: Settings) -> Application:
         "max_constructor_retry_count": 1 if isinstance(settings, LocalSettings) else 20,
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }
+    ingress = serve.deployment(
+        serve.ingress()(Ingress),
+        num_replicas=settings.ingresses,
+        graceful_shutdown_timeout_s=settings.drain_timeout_s + _LAST_WRITES_SECONDS,
+        ray_actor_options={
+            "num_cpus": 0,
+            "resources": _ON_HEAD if settings.port or settings.ingresses == 1 else {},
+            "runtime_env": _runtime_env(),
+        },
+        **common,
+    )
+    application: Application = ingress.bind(models, *(_replicas(each, common) for each in models))
+    return application
+
+
+def _replicas(settings: Settings, common: dict[str, Any]) -> Application:
     replica = serve.deployment(
         Replica,
+        name=f"Replica-{settings.pool}" if settings.pool else "Replica",
         **_scaling(settings),
         health_check_period_s=2,
         health_check_timeout_s=8,  # Serve gives a replica up after three in a row.
@@ -119,16 +161,5 @@ def bind(settings: Settings) -> Application:
         },
         **common,
     )
-    ingress = serve.deployment(
-        serve.ingress()(Ingress),
-        num_replicas=settings.ingresses,
-        graceful_shutdown_timeout_s=settings.drain_timeout_s + _LAST_WRITES_SECONDS,
-        ray_actor_options={
-            "num_cpus": 0,
-            "resources": _ON_HEAD if settings.port or settings.ingresses == 1 else {},
-            "runtime_env": _runtime_env(),
-        },
-        **common,
-    )
-    application: Application = ingress.bind(settings, replica.bind(settings))
+    application: Application = replica.bind(settings)
     return application

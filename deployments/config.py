@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -31,7 +31,7 @@ Size = Annotated[ByteSize, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
-API_KEY, ADMIN_KEY = "WARMSLOT_API_KEY", "WARMSLOT_ADMIN_KEY"
+API_KEY, ADMIN_KEY, TEAMS_FILE = "WARMSLOT_API_KEY", "WARMSLOT_ADMIN_KEY", "WARMSLOT_TEAMS_FILE"
 
 _PARALLEL_SIZES = (
     "tensor_parallel_size",
@@ -48,12 +48,21 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "warmslot").expanduser().absolute()
 
 
+class Neighbours(NamedTuple):
+    """What the replicas of a server's other models take of its CPUs."""
+
+    set_threads: int = 0  # in all
+    without_threads: int = 0  # replicas that take a share of the cores
+    without_kv_size: int = 0  # replicas that take a share of the memory
+
+
 class Settings(BaseModel):
     """docs/settings.md says what each means."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    models: list[dict[str, Any]] = []
     revision: Name | None = None
     served_model_name: Name | None = None
     model_aliases: list[Name] = []
@@ -112,6 +121,26 @@ class Settings(BaseModel):
     _trace_key: bytes = b""
     _outline_key: bytes = b""
     _key_variables: tuple[str, ...] = ()
+    _pool: str = ""
+    _neighbours: Neighbours = Neighbours()
+
+    @property
+    def pool(self) -> str:
+        """For one of `models`, its name as a folder or a deployment can have it."""
+        return self._pool
+
+    @property
+    def neighbours(self) -> Neighbours:
+        return self._neighbours
+
+    def in_pool(self, pool: str, neighbours: Neighbours | None = None) -> Self:
+        copy = self.model_copy()
+        copy._pool, copy._neighbours = pool, neighbours or Neighbours()
+        return copy
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas or 1
 
     @property
     def key_variables(self) -> tuple[str, ...]:
@@ -138,7 +167,7 @@ class Settings(BaseModel):
             self.slot_prompt_similarity,
             self.cache_ram_similarity,
             self.cache_control_share,
-            self.max_replicas or self.replicas or 1,
+            self.most_replicas,
         )
 
     @property
@@ -192,6 +221,30 @@ class Settings(BaseModel):
     def _split(cls, value: object) -> object:
         return value.replace(",", " ").split() if isinstance(value, str) else value or []
 
+    @field_validator("models", mode="before")
+    @classmethod
+    def _read_models(cls, value: object) -> object:
+        """Take JSON from a command line, and a bare name for a model without settings."""
+        if isinstance(value, str):
+            value = json.loads(value) if value.startswith("[") else value.replace(",", " ").split()
+        if not isinstance(value, list):
+            raise ValueError("must be a list, with a mapping of settings for each model")
+        return [{"model": each} if isinstance(each, str) else each for each in value]
+
+    @field_validator("lora_adapters", mode="before")
+    @classmethod
+    def _read_adapters(cls, value: object) -> object:
+        """Take JSON or `name=folder` from a command line."""
+        if isinstance(value, str):
+            value = json.loads(value) if value.startswith(("{", "[")) else value.split(",")
+        if not isinstance(value, list):
+            return value
+        pairs = [str(each).partition("=") for each in value if str(each).strip()]
+        adapters = {name.strip(): folder.strip() for name, _, folder in pairs}
+        if len(adapters) < len(pairs) or not all(adapters.values()):
+            raise ValueError("give each adapter a name of its own, as name=folder")
+        return adapters
+
     @field_validator("engine_args", mode="before")
     @classmethod
     def _read_engine_args(cls, value: object) -> object:
@@ -223,7 +276,8 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _note_keys(self) -> Self:
-        self._key_variables = tuple(name for name in (API_KEY, ADMIN_KEY) if name in os.environ)
+        names = API_KEY, ADMIN_KEY, TEAMS_FILE
+        self._key_variables = tuple(name for name in names if name in os.environ)
         return self
 
     @model_validator(mode="after")
@@ -245,6 +299,7 @@ class Settings(BaseModel):
 
 class LocalSettings(Settings):
     port: Port = 8000
+    config: Name | None = None
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)

@@ -1,6 +1,7 @@
 """`serve run deployments.local:app key=value …`: the whole server on one machine."""
 
 import logging
+import os
 import signal
 import sys
 import time
@@ -9,18 +10,23 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.app import bind, count_gpus, resolve
-from deployments.config import LocalSettings, Settings, StartupError, parse_settings
+from deployments.config import TEAMS_FILE, LocalSettings, Settings, StartupError, parse_settings
+from deployments.engines.torch_engine.cache_tensors import CacheShape
 from deployments.engines.torch_engine.model.weights import weight_files
 from deployments.ingress.auth import NO_KEY_WARNING, Keys, is_loopback
 from deployments.ingress.listener import bind_port
+from deployments.models.registry import read_architecture
 from deployments.replica.kv_exchange import HANDOVER_SECONDS
-from deployments.startup.banner import banner, describe_weights
+from deployments.startup.banner import banner, describe_model
+from deployments.startup.demands import Demand, check_demands
 from deployments.startup.gguf_model.index import is_gguf
 from deployments.startup.model_files import fetch_model
+from deployments.startup.model_list import with_config
 from deployments.startup.private_ray import private_ray
 from deployments.startup.watchdog import Watchdog
 
@@ -35,7 +41,9 @@ def app(args: dict[str, Any]) -> NoReturn:
     It does not hand the application to `serve run`, which would exit 0 after a failed start.
     """
     try:
-        local = parse_settings(LocalSettings, args)
+        local = parse_settings(LocalSettings, with_config(args))
+        if teams := os.environ.get(TEAMS_FILE):  # Ray's processes inherit it.
+            os.environ[TEAMS_FILE] = _absolute(teams)
         _check_port(local.host, local.port, Keys())
         with suppress(KeyboardInterrupt):
             _serve(_prepare(local), local.host, local.port)
@@ -47,52 +55,80 @@ def app(args: dict[str, Any]) -> NoReturn:
 def _check_port(host: str, port: int, keys: Keys) -> None:
     try:
         with bind_port(host, port) as listening:
-            if not (keys.api or is_loopback(listening.getsockname()[0])):
+            if not (keys.guard_api or is_loopback(listening.getsockname()[0])):
                 print(f"warmslot: warning: with host={host}, {NO_KEY_WARNING}", file=sys.stderr)
     except OSError as error:
         raise StartupError(f"cannot listen on host={host} port={port}: {error.strerror}") from None
 
 
-def _prepare(local: LocalSettings) -> Settings:
-    """Check all that can be checked without Ray, and download the model once for all replicas."""
-    settings = resolve(local)
-    needed = (settings.replicas or 1) * settings.num_workers
-    if settings.device == "cuda" and needed > count_gpus():
-        raise StartupError(f"device=cuda needs {needed} GPUs, and there are {count_gpus()}")
+def _prepare(local: LocalSettings) -> list[Settings]:
+    """Check all that can be checked without Ray, and download each model once for its replicas."""
+    models = resolve(local)
+    gpus = count_gpus() if any(each.device == "cuda" for each in models) else 0
+    check_demands([Demand(each, 0, 0) for each in models], gpus)  # before any long download
+    demands = list(map(_fetch, models))
+    check_demands(demands, gpus)
+    return [demand.settings for demand in demands]
+
+
+def _fetch(settings: Settings) -> Demand:
     folder = fetch_model(settings, weights=True)
     try:
         files = weight_files(folder)
     except ValueError as error:
         raise StartupError(str(error)) from None
     # Paths are settled here, so that they mean the same in every process.
-    model = files[0] if is_gguf(folder) else folder  # The cache may be cleared meanwhile.
-    paths = {"model": str(model), "disk_cache_dir": str(local.tier_limits.disk_dir)}
+    settled: dict[str, object] = {
+        "model": str(
+            files[0] if is_gguf(folder) else folder
+        ),  # The cache may be cleared meanwhile.
+        "served_model_name": settings.public_name,
+        "disk_cache_dir": str(settings.tier_limits.disk_dir),
+        "lora_adapters": {name: _absolute(path) for name, path in settings.lora_adapters.items()},
+    }
     for key in ("record_trace", "request_log", "chat_template", "response_template"):
-        if path := getattr(local, key):
-            paths[key] = str(Path(path).expanduser().absolute())
-    return settings.model_copy(update=paths | {"served_model_name": local.public_name})
+        if path := getattr(settings, key):
+            settled[key] = _absolute(path)
+    # Four bits are the least that a weight of 16 is quantised to.
+    weight_bytes = sum(file.stat().st_size for file in files) // (4 if settings.quantization else 1)
+    return Demand(settings.model_copy(update=settled), weight_bytes, _kv_bytes(settings, folder))
 
 
-def _serve(settings: Settings, host: str, port: int) -> None:
-    print(f"Starting {settings.public_name} on the {settings.engine} engine ...", flush=True)
-    most_replicas = settings.max_replicas or settings.replicas or 1
-    weights = describe_weights(settings, fetch_model(settings, weights=False))
-    began = time.monotonic()
-    with private_ray(settings.threads and most_replicas * settings.threads) as watchdog:
+def _kv_bytes(settings: Settings, model_dir: Path) -> int:
+    if settings.engine != "torch" or not settings.kv_cache_tokens:
+        return 0
+    dtype = torch.float32 if settings.dtype == "float32" else torch.float16
+    shape = CacheShape(read_architecture(model_dir))
+    return settings.kv_cache_tokens * shape.bytes_per_token("full", dtype)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _serve(models: list[Settings], host: str, port: int) -> None:
+    for each in models:
+        print(f"Starting {each.public_name} on the {each.engine} engine ...", flush=True)
+    settings, began = models[0], time.monotonic()
+    with private_ray(sum(m.most_replicas * (m.threads or 0) for m in models) or None) as watchdog:
         watchdog.limit_stop(settings.drain_timeout_s, _EXIT_SECONDS)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         _start_serve(watchdog)
         try:
             try:
-                ingress = serve.run(bind(settings), name="warmslot")
+                ingress = serve.run(bind(models), name="warmslot")
             except RuntimeError as error:
                 raise StartupError(f"a replica could not start: {_cause(error)}") from None
             host = _LOOPBACK_FOR.get(host, host)
             _watch_health(watchdog, host, port, start_s=time.monotonic() - began)
             while not _is_healthy(host, port):
                 time.sleep(0.1)
-            replicas, chat = _ask(ingress.describe) or [], _ask(ingress.describe_chat) or {}
-            print(banner(settings, replicas, chat, host, port, weights), flush=True)
+            facts = _ask(ingress.describe) or [([], {})] * len(models)
+            described = [
+                describe_model(each, fetch_model(each, weights=False), *own)
+                for each, own in zip(models, facts, strict=True)
+            ]
+            print(banner(models, described, host, port), flush=True)
             _wait_and_drain(ingress, settings.drain_timeout_s)
         finally:
             with suppress(TimeoutError):  # Whatever is left, and the rest of Serve, ends with Ray.

@@ -12,6 +12,7 @@ from bisect import insort
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
+from cache.shares import is_below_share
 from router.index import ReplicaIndex
 from router.messages import Held, News, Placed, Withdrawn
 from router.policy import AGING, Prompt
@@ -150,6 +151,11 @@ class Admission:
         num_found = max(c.match.count_usable(c.replica.rates) for c in decision.candidates)
         if num_found > warm_at or _is_harmless(num_blocks - num_found, replica):
             return None
+        taken = replica.load.team_blocks
+        if taken.keys() - {prompt.team} and is_below_share(
+            prompt.team, taken, replica.capacity // 2
+        ):
+            return None  # Others have filled the cache, and it is their leases that will end.
         work = replica.rates.steps.prefill_seconds(decision.predicted_tokens, prompt.num_tokens)
         rank = prompt.priority, now + AGING * work
         return _Held(decision, now + self._max_hold_s, rank, num_blocks - num_found, work, warm_at)

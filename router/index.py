@@ -10,6 +10,7 @@ from cache.groups import KVLayout
 from cache.hashing import BlockHash, count_held
 from cache.keys import KeySet, checksums, in_buckets
 from cache.rates import Rates
+from cache.shares import Team, is_below_share
 from cache.slots import Slot
 from router.evictions import Evictions
 from router.messages import Load, Placed, Update
@@ -54,6 +55,7 @@ class ReplicaIndex:
         self._promises: dict[str, Sequence[BlockHash]] = {}
         self._promised: Counter[BlockHash] = Counter()
         self._unaccepted: dict[str, range] = {}  # what to compute that `load` does not yet include
+        self.coming_adapters: dict[str, str] = {}  # that promised requests will load, by their ids
         self._yielding: set[str] = set()  # those of them that will be deferred
         self._heard: deque[tuple[float, str]] = deque()  # other routers' among them, and until when
 
@@ -83,11 +85,22 @@ class ReplicaIndex:
 
     @property
     def num_requests(self) -> int:
-        return self.load.num_running + self.load.num_waiting + len(self._unaccepted)
+        """Those that its engine has, or is about to."""
+        return self.load.num_running + self.num_waiting - sum(map(len, self.load.gated.values()))
 
     @property
     def num_waiting(self) -> int:
         return self.load.num_waiting + len(self._unaccepted)
+
+    def has_room(self, team: Team, max_queued: int) -> bool:
+        if self.num_waiting < max_queued:
+            return True
+        taken = {each: len(queue) for each, queue in self.load.gated.items()}
+        # Whoever's are on their way, only a team that is not alone there can be short of its share.
+        return bool(taken.keys() - {team}) and is_below_share(team, taken, max_queued)
+
+    def has_adapter(self, digest: str) -> bool:
+        return digest in self.load.adapters or digest in self.coming_adapters.values()
 
     def match(self, prompt: Sequence[BlockHash], num_tokens: int) -> Match:
         layout, width = self.planner.layout, self.planner.width
@@ -156,6 +169,7 @@ class ReplicaIndex:
         """Leave it to the events to say what became of a request."""
         self._unaccepted.pop(request_id, None)
         self._yielding.discard(request_id)
+        self.coming_adapters.pop(request_id, None)
         promised = self._promised
         for block in self._promises.pop(request_id, ()):
             if others := promised.pop(block) - 1:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from cache.chunks import ChunkPlanner, Peer
 from cache.events import Event, Tier
 from cache.rates import Rates
+from cache.shares import Team
 from cache.slots import Lease
 from router.history import Trail
 from router.misses import Prediction
@@ -23,10 +25,14 @@ class Load:
     context_tokens: int = 0  # of all its requests: about what a step reads once they all decode
     deferred: tuple[range, ...] = ()  # like `queue`, for the prompts that let all others go first
     adapters: frozenset[str] = frozenset()  # the digests of those that it need not load
+    # Like `queue`, for each team's requests that the engine has not got yet. These delay only their
+    # own team. They count in `num_waiting`.
+    gated: Mapping[Team, tuple[range, ...]] = field(default_factory=dict)
+    team_blocks: Mapping[Team, int] = field(default_factory=dict)  # leased or in use
 
     @property
     def queued_tokens(self) -> int:
-        return sum(map(len, self.queue + self.deferred))
+        return sum(map(len, chain(self.queue, self.deferred, *self.gated.values())))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cache.hashing import BlockHash
+from cache.shares import NO_TEAM, Team
 from router.history import Ancestry
 from router.index import Match, ReplicaIndex
 from router.traffic import RecentTraffic
@@ -21,6 +22,9 @@ class Prompt:
     priority: int = 0  # lower goes first
     may_wait: bool = True  # False once some replica has begun on it
     yield_s: float = 0  # If it was held to its limit, it queues as if it had come this late.
+    team: Team = NO_TEAM
+    adapter: str = ""  # the digest of a LoRA adapter
+    adapter_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ OVERTAKEN = 0.05  # queued work of a longer prompt, which goes first only if it 
 STALL = 0.05  # of a prefill, for each request whose tokens it slows down
 LONG_PROMPT = 1.6  # times the mean work. A prompt with less than that prefers a busy replica.
 LEASE_COST = 40  # tokens' worth, to a new conversation, for each one there that may be back
+ADAPTER_BYTES_PER_S = 200e6  # about what a replica reads, checks and converts
 _UNLIKE = 2  # Equal replicas measure speeds nearly this far apart, just from different prompts.
 _MAX_LEAD = 16  # Only so many more leases count, or a new replica would get every conversation.
 # With agents, a new token pays for its place in the cache, in multiples of computing it.
@@ -75,7 +76,15 @@ class _Pricing:
             + self._queueing(replica, match, profile, work)
             + self._sharing_steps(replica, profile, own)
             + self._space(replica, match, profile)
+            + self._loading(replica)
         )
+
+    def _loading(self, replica: ReplicaIndex) -> float:
+        """Loading an adapter takes time, and may push out one that must then be loaded again."""
+        prompt = self._situation.prompt
+        if not prompt.adapter or replica.has_adapter(prompt.adapter):
+            return 0
+        return 2 * prompt.adapter_bytes / ADAPTER_BYTES_PER_S
 
     def _stands_out(self, rates: Rates) -> bool:
         """Say whether a replica's profile and its latest steps agree that its speed is its own.
@@ -111,7 +120,8 @@ class _Pricing:
     def _queueing(
         self, replica: ReplicaIndex, match: Match, profile: Profile, work: float
     ) -> float:
-        queue = _seconds(replica.queue, profile)
+        own_team = replica.load.gated.get(self._situation.prompt.team, ())
+        queue = _seconds(replica.queue + own_team, profile)
         queue += sorted(_seconds(replica.deferred, profile))[:1]  # The others will let it pass.
         # Of two prefills, the shorter goes first and delays the longer.
         contention, total = sum([other if other < work else work for other in queue]), sum(queue)

@@ -31,4 +31,5 @@ class PinnedRouter(RequestRouter):
 
     def _announce(self) -> None:
         replicas = self.curr_replicas.items()
-        membership.announce({name.unique_id: replica._actor_handle for name, replica in replicas})
+        actors = {name.unique_id: replica._actor_handle for name, replica in replicas}
+        membership.announce(self._deployment_id.name, actors)

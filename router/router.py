@@ -174,6 +174,8 @@ class Router:
         num_uncached = prompt.num_tokens - decision.predicted_tokens
         sizes = prompt.num_tokens, match, num_uncached
         replica.promise(prompt.request_id, prompt.hashes, *sizes, yields=bool(prompt.yield_s))
+        if prompt.adapter:
+            replica.coming_adapters[prompt.request_id] = prompt.adapter
         self._policy.placed(prompt, replica.id, num_uncached)
         work = range(decision.predicted_tokens, prompt.num_tokens)
         self.tell(Placed(prompt.request_id, replica.id, work, bool(prompt.yield_s)))

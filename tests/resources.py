@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECOND_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROOT = Path(__file__).parent.parent
 
 

@@ -2,18 +2,21 @@
 
 Memory has one rule: nobody may take more for one purpose than it leaves free. With 256 MiB, a lone
 request can take 128 MiB, and three large ones 64 MiB each, which leaves room for smaller ones. When
-memory is short, requests that are only waiting for a slow client give way first.
+memory is short, requests that are only waiting for a slow client give way first, and then the
+queued requests of a team that has more than its share.
 """
 
 import asyncio
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
+from cache.shares import NO_TEAM, Team, most_over_share
 from deployments.api.errors import ApiError
 from deployments.protocol import OverloadedError, Request
 
@@ -42,6 +45,7 @@ class Budget:
         self.num_bytes = 0
         self.lock = threading.RLock()  # Worker threads take memory too.
         self.awaiting_client: dict[Ticket, float] = {}  # since when
+        self.of_teams: dict[Ticket, None] = {}  # in order of arrival
         self._running: dict[Ticket, int] = {}
         self._num_choices = 0
         self._waiting: dict[Ticket, tuple[asyncio.Future[None], int]] = {}
@@ -52,8 +56,20 @@ class Budget:
         waiting = self.awaiting_client.copy()
         slow = [t for t in waiting if waiting[t] <= long_ago and t.size and t is not sparing]
         if slow:
-            max(slow, key=lambda ticket: ticket.size).give_way()
+            max(slow, key=lambda ticket: ticket.size).give_way(was_slow=True)
         return bool(slow)
+
+    def drop_over_share(self, team: Team, num_bytes: int) -> bool:
+        """For a team that wants more, end the last queued request of one that has more still."""
+        taken = Counter({team: num_bytes})
+        for ticket in self.of_teams:
+            taken[ticket.team] += ticket.size
+        if (greediest := most_over_share(taken)) != team:
+            for ticket in reversed(self.of_teams):
+                if ticket.team == greediest and not ticket.is_answering:
+                    ticket.give_way()
+                    return True
+        return False
 
     async def begin_choice(self, ticket: "Ticket", most: int) -> None:
         """Wait until a request may run another choice, of which it wants `most` at once.
@@ -115,7 +131,10 @@ class Hold:
             needed = size + num_bytes if num_bytes > 0 and size > self._granted else -math.inf
             while needed > budget.max_bytes() - budget.num_bytes:
                 self.check(size)
-                if not budget.drop_a_slow_client(sparing=self._ticket):
+                if not (
+                    budget.drop_a_slow_client(sparing=self._ticket)
+                    or budget.drop_over_share(self._ticket.team, num_bytes)
+                ):
                     raise OverloadedError("The server has no memory for a request this large.")
             self.size = size
             budget.num_bytes += num_bytes
@@ -132,16 +151,18 @@ class Ticket:
     The holds are apart so that a large prompt, once admitted, is not ended for its small reply.
     """
 
-    def __init__(self, budget: Budget, cancel: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, budget: Budget, cancel: Callable[[], object] = lambda: None, team: Team = NO_TEAM
+    ) -> None:
         """`cancel` ends the request, and may be called from any thread."""
-        self.budget, self._cancel = budget, cancel
+        self.budget, self._cancel, self.team = budget, cancel, team
         self.body = Hold(self, "The body", "Send less.")
         self.prompts = Hold(self, "The prompts and choices", "Send fewer at a time.")
         self.reply = Hold(
             self, "The unsent reply", "Ask for less, or read it as a stream.", _ORDINARY_REPLY_BYTES
         )
         self.holds = self.body, self.prompts, self.reply
-        self.is_closed = False
+        self.is_closed = self.is_answering = self.was_slow = False
 
     @property
     def size(self) -> int:
@@ -155,12 +176,16 @@ class Ticket:
         finally:
             del self.budget.awaiting_client[self]
 
-    def give_way(self) -> None:
+    def give_way(self, was_slow: bool = False) -> None:
+        self.was_slow = was_slow
         self._close()
         self._cancel()
 
     def __enter__(self) -> Self:
         self.prompts.add(BYTES_PER_REQUEST)
+        if self.team:
+            with self.budget.lock:
+                self.budget.of_teams[self] = None
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -169,6 +194,8 @@ class Ticket:
 
     def _close(self) -> None:
         self.is_closed = True
+        with self.budget.lock:
+            self.budget.of_teams.pop(self, None)
         for hold in self.holds:
             hold.close()
 

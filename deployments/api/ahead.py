@@ -35,4 +35,5 @@ def request_ahead(
     prompt = prompt[: len(hashes) * model.hasher.block_size + 1]
     model.hasher.extend(hashes, prompt, last.salt)
     marks = tuple(mark for mark in last.marks if mark.num_tokens is None)
-    return Request(f"{last.id}-ahead", prompt, hashes, 1, salt=last.salt, marks=marks)
+    ahead = Request(f"{last.id}-ahead", prompt, hashes, 1, salt=last.salt, marks=marks)
+    return replace(ahead, adapter=last.adapter, team=last.team)

@@ -68,14 +68,15 @@ def prepare_turn(
 ) -> Turn:
     limit, least_room = options.token_limit or 1, min(_LEAST_ROOM, model.max_context // 4)
     may_end_early = not (options.min_tokens or options.ignore_eos)
+    salt = model.scope(options.cache_salt)
     try:
         plan = plan_chat(conversation, model, streamed, may_end_early)
-        tokens = model.encode_prompt(plan.text, options.cache_salt)
+        tokens = model.encode_prompt(plan.text, salt)
         prompt = check_prompt(tokens, model, "messages", min(limit, least_room))
     except ApiError as error:
         error.param = options.own_names.get(error.param, error.param)
         raise
-    respelled, remember = model.answers.respell(prompt, options.cache_salt)
+    respelled, remember = model.answers.respell(prompt, salt)
     # The model's own tokens can be more, and must not cost the answer its room.
     needed = limit if len(prompt) + limit <= model.max_context else min(limit, least_room)
     if len(respelled) + needed <= model.max_context:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-ACCEPTED = "warmslot.accepted_key"  # Where the server asks for a key, the scope has it under this.
+from cache.shares import NO_TEAM, Team
+
+CALLER = "warmslot.caller"  # Where the server asks for a key, the scope has its owner under this.
 # Where agents and gateways name a conversation.
 _SESSION_HEADERS = (
     "x-claude-code-session-id",
@@ -17,6 +19,15 @@ _SESSION_HEADERS = (
     "conversation_id",
     "x-conversation-id",
 )
+
+
+class Caller(NamedTuple):
+    key: str = ""  # what its stored responses are filed under
+    team: Team = NO_TEAM
+    models: frozenset[str] | None = None  # None is all
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
 
 
 class Client(NamedTuple):
@@ -40,6 +51,6 @@ def presented_keys(scope: Scope) -> list[str]:
     return list(filter(None, map(str.strip, keys)))
 
 
-def client_key(scope: Scope) -> str:
-    """Return the key that a client is known by, even if the server asks for none."""
-    return str(scope.get(ACCEPTED) or next(iter(presented_keys(scope)), ""))
+def read_caller(scope: Scope) -> Caller:
+    """A client is known by its key even if the server asks for none."""
+    return scope.get(CALLER) or Caller(next(iter(presented_keys(scope)), ""))

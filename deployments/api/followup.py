@@ -43,15 +43,15 @@ def with_followup(job: Job, incoming: Incoming) -> Job:
 class _TurnFollowup(Followup):
     def __init__(self, turn: Turn, incoming: Incoming) -> None:
         options, conversation, model = turn.options, turn.conversation, turn.model
-        self._services, self._request = incoming.services, turn.request
-        self._transcript = turn.transcript
+        self._services, self._backend = incoming.services, incoming.selection.backend
+        self._request, self._transcript = turn.request, turn.transcript
         session = options.prompt_cache_key or incoming.client.session
         self._client = incoming.client._replace(session=session)
         self._compared_id = options.compared_id and _request_id_in(options.compared_id)
         text = model.unescape(turn.plan.text.removesuffix(turn.plan.prefilled))
         prompt = incoming.id, conversation, text, len(turn.request.prompt)
-        asked = Asked(*prompt, session, options.cache_salt, incoming.key, self._compared_id)
-        self._finding = finding = self._services.detector.examine(asked)
+        asked = Asked(*prompt, session, turn.request.salt, incoming.key, self._compared_id)
+        self._finding = finding = self._backend.detector.examine(asked)
         link, named = finding.predecessor, finding.compared
         self._num_comparable = _count_reusable(named, finding.outline, turn) if named else 0
         self._superseded = None if options.is_warm_up else finding.superseded
@@ -71,7 +71,7 @@ class _TurnFollowup(Followup):
 
     def begin(self) -> None:
         if old := self._superseded:
-            self._services.replicas.end_lease(old.answered.replica, old.request_id)
+            self._backend.replicas.end_lease(old.answered.replica, old.request_id)
 
     def compare(self, start: Start) -> Comparison | None:
         if not (named := self._finding.compared):
@@ -79,34 +79,37 @@ class _TurnFollowup(Followup):
         difference, num_missed = named.difference, self._num_comparable - start.cached_tokens
         if difference and difference.index == len(self._finding.outline.messages):
             difference = None  # It only goes back, to have an answer again.
-        unavoidable = start.missed.get("partial", 0) + self._services.model.hasher.block_size
+        unavoidable = start.missed.get("partial", 0) + self._backend.model.hasher.block_size
         if not difference and num_missed <= unavoidable + FORGIVEN_TOKENS:
             num_missed = 0
         is_compacted = self._finding.superseded is named.earlier
         return Comparison(True, difference, is_compacted, self._num_comparable, max(0, num_missed))
 
     def end(self, start: Start, answer: Answer) -> None:
-        services, said = self._services, self._transcript
+        backend, said = self._backend, self._transcript
         digest = self._finding.outliner.of_answer(said.content, said.call_ids)
         kinds = bool(said.reasoning), said.has_tool_calls
         answered = Answered(start.replica, digest, answer.num_tokens, *kinds)
-        services.detector.remember(self._finding, answered)
+        backend.detector.remember(self._finding, answered)
         if self.rewritten:
-            services.rewrites.count(self._client, self.rewritten, start.missed.get("rewritten", 0))
+            backend.rewrites.count(self._client, self.rewritten, start.missed.get("rewritten", 0))
         user_is_next = answer.finish_reason and not said.has_tool_calls
-        if self._kept and user_is_next and services.replicas.is_quiet(start.replica):
+        if self._kept and user_is_next and backend.replicas.is_quiet(start.replica):
             _tasks.add(task := asyncio.create_task(self._prefill_ahead(*self._kept, start.replica)))
             task.add_done_callback(_tasks.discard)
 
     async def _prefill_ahead(self, conversation: Conversation, text: str, replica_id: str) -> None:
-        services, said = self._services, self._transcript
+        services, backend, said = self._services, self._backend, self._transcript
         answer = make_message("assistant", said.content, reasoning=said.reasoning or None)
-        work = partial(request_ahead, conversation, text, answer, self._request, services.model)
+        work = partial(request_ahead, conversation, text, answer, self._request, backend.model)
         # Nobody waits for this, so a full context or a want of memory only ends it.
-        with suppress(ApiError, EngineError), Ticket(services.budget) as ticket:
+        with (
+            suppress(ApiError, EngineError),
+            Ticket(services.budget, team=self._request.team) as ticket,
+        ):
             ticket.body.add(_BYTES_PER_CHAR * len(text))
             if request := await services.workers.run(ticket, len(text), work):
-                await services.replicas.prefill_ahead(replica_id, request, self._request.id)
+                await backend.replicas.prefill_ahead(replica_id, request, self._request.id)
 
 
 def _request_id_in(reply_id: str) -> str:

@@ -3,39 +3,38 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self, TypeVar
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
 
+from cache.shares import Team
 from deployments.api.admission import Budget, Ticket
+from deployments.api.backends import Backend, Selection
 from deployments.api.chat_job import Turn
 from deployments.api.credentials import Client
 from deployments.api.deadlines import Deadlines
 from deployments.api.errors import ApiError
 from deployments.api.response_store import ResponseStore
-from deployments.api.rewrites.detector import Detector
 from deployments.api.rewrites.diagnostics import Comparison
-from deployments.api.rewrites.tally import Tally
 from deployments.api.served_model import ServedModel
 from deployments.api.text import Answer, Score
 from deployments.api.validation import load_object
 from deployments.api.workers import Workers
-from deployments.protocol import Engine, FinishReason, Logprob, Request, Start, Tap
+from deployments.protocol import FinishReason, Logprob, Request, Start
 
 T = TypeVar("T")
 
 Route = Literal["chat", "completions", "responses", "messages"]
 
 
-class Observer(Protocol):
-    """Keeps the API's metrics. It is called on the event loop, so no method may block."""
+@dataclass(frozen=True)
+class Outcome:
+    """How a request ended."""
 
-    def first_token(self, seconds: float) -> None:
-        """A request got its first tokens, this long after it arrived."""
-
-    def next_tokens(self, seconds_each: float, count: int) -> None:
-        """`count` more tokens came together, and share the time since the ones before."""
-
-    def finished(self, route: Route, status: int, seconds: float) -> None:
-        """A request ended: with 499 if its client left, and 500 if its stream broke."""
+    route: Route
+    status: int  # 499 if its client left, and 500 if its stream broke
+    seconds: float
+    model: str  # empty if it was refused before that was known
+    team: Team
 
 
 @dataclass(frozen=True)
@@ -127,40 +126,14 @@ class Job:
     followup: Followup = field(default_factory=Followup)
 
 
-class Replicas:
-    """What the API asks of the replicas besides answers. These stand-ins have none to ask."""
-
-    def find_place(self, request_id: str) -> Start | None:
-        """Say where a request was sent. A replica itself says so only with the first token."""
-        return None
-
-    def tap(self, request_id: str, tap: Tap) -> None:
-        """Offer a running request's further tokens to `tap`, where that can be done."""
-
-    def is_quiet(self, replica_id: str) -> bool:
-        """Say whether a replica may well be idle soon."""
-        return False
-
-    async def prefill_ahead(self, replica_id: str, request: Request, after: str) -> None:
-        """Leave it the start of the prompt that will follow the request `after`."""
-
-    def end_lease(self, replica_id: str, request_id: str) -> None:
-        """Tell it, without waiting, that a request's conversation will not come back."""
-
-
 @dataclass(frozen=True)
 class Services:
-    engine: Engine
-    model: ServedModel
-    observer: Observer
+    backends: Sequence[Backend]
+    count: Callable[[Outcome], None] = lambda outcome: None
     deadlines: Deadlines = field(default_factory=Deadlines)
     budget: Budget = field(default_factory=Budget)
-    check_room: Callable[[], None] = lambda: None  # raises `OverloadedError` if all queues are full
     workers: Workers = field(default_factory=Workers)
     responses: ResponseStore = field(default_factory=ResponseStore)
-    replicas: Replicas = field(default_factory=Replicas)
-    detector: Detector = field(default_factory=Detector)
-    rewrites: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True)
@@ -172,11 +145,17 @@ class Incoming:
     client: Client
     raw: bytes
     services: Services
+    selection: Selection
     ticket: Ticket
 
     async def work(self, work: Callable[[], T], more_bytes: int = 0) -> T:
         """Run on a worker thread. `more_bytes` is what the work reads beside the body."""
         return await self.services.workers.run(self.ticket, len(self.raw) + more_bytes, work)
+
+    def read(self) -> tuple[dict[str, Any], ServedModel]:
+        """Return the body, and the model that it names. Call this on a worker thread."""
+        data = load_object(self.raw)
+        return data, self.selection.choose(data.get("model"))
 
 
 @dataclass(frozen=True)
@@ -189,8 +168,12 @@ class Endpoint:
     def of(cls, route: Route, build: Callable[[dict[str, Any], ServedModel, str], Job]) -> Self:
         """Return an endpoint whose job follows from the body alone."""
 
+        def work(incoming: Incoming) -> Job:
+            data, model = incoming.read()
+            incoming.selection.check_room()
+            return build(data, model, incoming.id)
+
         async def prepare(incoming: Incoming) -> tuple[Callable[[], Job], int]:
-            model = incoming.services.model
-            return lambda: build(load_object(incoming.raw), model, incoming.id), 0
+            return partial(work, incoming), 0
 
         return cls(route, prepare)

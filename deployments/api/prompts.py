@@ -59,10 +59,12 @@ def without_prompt(
         max_tokens=0,
         sampling=_sampling(options, model, grammar),
         stop_tokens=stop_tokens,
-        salt=options.cache_salt,
+        salt=model.scope(options.cache_salt),
         logprobs=logprobs,
         priority=options.priority,
         marks=mark_whole(options),
+        adapter=model.adapter,
+        team=model.team,
     )
 
 

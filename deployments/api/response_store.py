@@ -7,10 +7,11 @@ keeps their small `output` alive, and not the large `history` of each.
 import asyncio
 import hashlib
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, get_args
 
+from cache.shares import NO_TEAM, Team, most_over_share
 from deployments.protocol import UnavailableError
 
 KEPT_SECONDS = 6 * 3600  # after a part's last use
@@ -44,19 +45,27 @@ class ResponseStore:
         self, max_bytes: int = 2**28, ask_all: AskAll = _ask_nobody, seconds: float = KEPT_SECONDS
     ) -> None:
         self.max_bytes, self._ask_all, self._seconds = max_bytes, ask_all, seconds
-        self.num_bytes = 0
-        self._parts: OrderedDict[bytes, tuple[str, float]] = OrderedDict()  # least recent first
+        # Both have the least recently used first.
+        self._parts: OrderedDict[bytes, tuple[str, float, Team]] = OrderedDict()
+        self._keys: defaultdict[Team, OrderedDict[bytes, None]] = defaultdict(OrderedDict)
+        self._taken: Counter[Team] = Counter()
         self._remote_reads = asyncio.Semaphore(_REMOTE_READS)
         self._expiry: asyncio.TimerHandle | None = None
 
-    def write(self, parts: dict[bytes, str]) -> None:
+    @property
+    def num_bytes(self) -> int:
+        return self._taken.total()
+
+    def write(self, parts: dict[bytes, str], team: Team = NO_TEAM) -> None:
         """The texts are ASCII, so a character takes a byte."""
         for key, text in parts.items():
             if _size(text) <= self.max_bytes:
-                self._parts[key] = text, time.monotonic()
-                self.num_bytes += _size(text)
+                self._parts[key] = text, time.monotonic(), team
+                self._keys[team][key] = None
+                # Put in afresh, or the counter would keep the weight that the team had at first.
+                self._taken[team] = self._taken.pop(team, 0) + _size(text)
         while self.num_bytes > self.max_bytes:
-            self.delete_own([next(iter(self._parts))])
+            self.delete_own([next(iter(self._keys[most_over_share(self._taken)]))])
         if not self._expiry:
             self._expire()
 
@@ -84,20 +93,23 @@ class ResponseStore:
     def read_own(self, keys: Collection[bytes]) -> dict[bytes, str]:
         found = {key: self._parts[key][0] for key in keys if key in self._parts}
         for key, text in found.items():
-            self._parts[key] = text, time.monotonic()
-            self._parts.move_to_end(key)
+            team = self._parts.pop(key)[2]
+            self._parts[key] = text, time.monotonic(), team
+            self._keys[team].move_to_end(key)
         return found
 
     def delete_own(self, keys: Collection[bytes]) -> bool:
-        texts = [self._parts.pop(key)[0] for key in keys if key in self._parts]
-        self.num_bytes -= sum(map(_size, texts))
-        return bool(texts)
+        found = {key: self._parts.pop(key) for key in keys if key in self._parts}
+        for key, (text, _, team) in found.items():
+            del self._keys[team][key]
+            self._taken[team] -= _size(text)
+        return bool(found)
 
     def _expire(self) -> None:
         """A timer does this, so that text leaves an idle server's memory too."""
         self._expiry = None
         while self._parts:
-            key, (_, last_use) = next(iter(self._parts.items()))
+            key, (_, last_use, _) = next(iter(self._parts.items()))
             if (left := last_use + self._seconds - time.monotonic()) > 0:
                 self._expiry = asyncio.get_running_loop().call_later(left, self._expire)
                 return

@@ -10,6 +10,8 @@ from deployments.api import tokenizing
 from deployments.api.anthropic import description as anthropic
 from deployments.api.anthropic.endpoints import MESSAGES, count_tokens
 from deployments.api.anthropic.schemas import CountTokensBody, MessagesBody
+from deployments.api.backends import Backend, Selection
+from deployments.api.credentials import read_caller
 from deployments.api.description import Description
 from deployments.api.errors import ApiError
 from deployments.api.jobs import Services
@@ -27,15 +29,15 @@ from deployments.api.transport import ComputedResponse, FetchedResponse, Generat
 def create_app(services: Services) -> FastAPI:
     app = FastAPI(title="warmslot", redoc_url=None, responses=description.ERRORS)
     takes = Description(app).of
-    model, created = services.model, int(time.time())
+    created = int(time.time())
 
-    def card(name: str) -> description.ModelCard:
+    def card(name: str, backend: Backend) -> description.ModelCard:
         return description.ModelCard(
             id=name,
             object="model",
             created=created,
             owned_by="warmslot",
-            max_model_len=model.max_context,
+            max_model_len=backend.model.max_context,
         )
 
     @app.post(
@@ -59,7 +61,7 @@ def create_app(services: Services) -> FastAPI:
 
     @app.get("/v1/responses/{response_id}", responses={200: {"model": ResponseReply}})
     async def get_stored(response_id: str, cache_salt: str = "") -> Response:
-        """Return a stored response, to the key and the salt that wrote it."""
+        """Return a stored response, to the key or team and the salt that wrote it."""
         return FetchedResponse(services, partial(read_response, response_id, cache_salt))
 
     @app.delete("/v1/responses/{response_id}", responses={200: {"model": DeletedResponse}})
@@ -96,13 +98,17 @@ def create_app(services: Services) -> FastAPI:
         return ComputedResponse(services, tokenizing.detokenize)
 
     @app.get("/v1/models")
-    async def list_models() -> description.ModelList:
-        return description.ModelList(object="list", data=list(map(card, model.names)))
+    async def list_models(request: Request) -> description.ModelList:
+        names = Selection(services.backends, read_caller(request.scope)).names()
+        cards = [card(name, backend) for name, (backend, _) in names.items() if name != "*"]
+        return description.ModelList(object="list", data=cards)
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> description.ModelCard:
-        model.check_name(name)
-        return card(name if name in model.names else model.name)
+    async def get_model(name: str, request: Request) -> description.ModelCard:
+        selection = Selection(services.backends, read_caller(request.scope))
+        meant = selection.choose(name).name
+        is_listed = name != "*" and name in selection.names()
+        return card(name if is_listed else meant, selection.backend)
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:

@@ -7,7 +7,8 @@ from functools import partial
 from time import perf_counter
 
 from deployments.api.admission import Ticket, prompt_logprob_bytes
-from deployments.api.jobs import Choice, Job, Observer, Services, Usage
+from deployments.api.backends import Backend, Observer
+from deployments.api.jobs import Choice, Job, Services, Usage
 from deployments.api.text import Answer
 from deployments.protocol import Delta, Engine, EngineError, OverloadedError, Request, Start
 
@@ -88,8 +89,11 @@ class JobRunner:
     waits for the client is in one place, where it counts against the budget.
     """
 
-    def __init__(self, job: Job, services: Services, ticket: Ticket, arrival: float) -> None:
-        self._job, self._services, self._ticket, self._arrival = job, services, ticket, arrival
+    def __init__(
+        self, job: Job, backend: Backend, services: Services, ticket: Ticket, arrival: float
+    ) -> None:
+        self._job, self._backend, self._services = job, backend, services
+        self._ticket, self._arrival = ticket, arrival
         self._choices = [choice for choices in job.prompts for choice in choices]
         # A choice, the replica that has its prompt if that has run, and the choices that follow it.
         self._ready: asyncio.LifoQueue[tuple[Choice, str | None, list[Choice]]] = (
@@ -146,7 +150,7 @@ class JobRunner:
         while True:
             await asyncio.sleep(max(0.0, self._last_event + seconds - perf_counter()))
             if perf_counter() - self._last_event >= seconds:
-                if start := self._services.replicas.find_place(self._choices[0].request.id):
+                if start := self._backend.replicas.find_place(self._choices[0].request.id):
                     self._note_place(start)
                 self._begin_stream()
                 self._queue(self._job.reply.keep_alive(), 0)
@@ -189,7 +193,7 @@ class JobRunner:
                 take(text)
                 if reason := answer.finish_reason:
                     break
-                self._services.replicas.tap(choice.request.id, tap)  # anew after a failover
+                self._backend.replicas.tap(choice.request.id, tap)  # anew after a failover
                 text = await generation.read()
             if self._job.stream:
                 self._queue([writer.closing_events(reason)], 0)
@@ -214,7 +218,7 @@ class JobRunner:
     async def _begin(self, choice: Choice, request: Request) -> tuple[Generation, str]:
         """Read the first delta. The first prompt decides on a 429, and the rest wait for room."""
         pause, longest = _RETRY_SECONDS
-        engine, observer = self._services.engine, self._services.observer
+        engine, observer = self._backend.engine, self._backend.observer
         while True:
             generation = Generation(engine, request, choice.answer, observer, self._arrival)
             try:
@@ -234,9 +238,9 @@ class JobRunner:
             score = partial(choice.writer.score_prompt, rows, ticket.reply.add)
             await self._services.workers.run(ticket, size, score)
             ticket.prompts.add(-size)
-        self._start = start
+        self._start, self._ticket.is_answering = start, True
         self._note_place(start)
-        length, block_size = len(choice.request.prompt), self._services.model.hasher.block_size
+        length, block_size = len(choice.request.prompt), self._backend.model.hasher.block_size
         reusable = (length - 1) // block_size * block_size  # The last token is always computed.
         self._num_prompt += length
         self._num_cached += start.cached_tokens

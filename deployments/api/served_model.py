@@ -1,14 +1,16 @@
 """What the API knows of a model: its name, its limits, and how text becomes tokens."""
 
+import json
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
 from cache.hashing import BlockHash, BlockHasher
+from cache.shares import NO_TEAM, Team
 from deployments.api import windows
 from deployments.api.answers import RememberedAnswers
 from deployments.api.chat.escaping import Escaper
@@ -16,11 +18,12 @@ from deployments.api.chat.options import ChatOptions
 from deployments.api.chat.planner import ChatPlanner
 from deployments.api.chat.templates.history import OWN_MARKUP
 from deployments.api.errors import ApiError
-from deployments.api.generation import SamplingDefaults
+from deployments.api.generation import MAX_SALT_LENGTH, SamplingDefaults
 from deployments.api.text import Spellings
 from deployments.api.token_cache import MAX_BYTES, TokenCache
 from deployments.config import Settings
 from deployments.models.config import read_config, read_text_config
+from deployments.protocol import Adapter
 from deployments.startup.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -51,6 +54,10 @@ class ServedModel:
     aliases: tuple[str, ...] = ()  # other names that clients may use; `*` is any
     sorts_tools: bool = False
     prefills_ahead: bool = True
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # by name
+    # These two are set only on the copy that one request gets.
+    adapter: Adapter | None = None
+    team: Team = NO_TEAM
 
     @classmethod
     def for_settings(cls, settings: Settings, model_dir: Path) -> "ServedModel":
@@ -122,14 +129,22 @@ class ServedModel:
         )
 
     @property
-    def names(self) -> list[str]:
-        return [name for name in dict.fromkeys((self.name, *self.aliases)) if name != "*"]
+    def names(self) -> dict[str, str]:
+        """What each of the names that clients may use means: this model, or an adapter."""
+        own = dict.fromkeys((self.name, *self.aliases), self.name)
+        return own | {name: name for name in self.adapters}
 
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name not in self.names and "*" not in self.aliases:
-            message = f"{name[:200]!r} is not served here. The model is {self.name!r}."
-            message += " The setting model_aliases gives it other names."
-            raise ApiError(message, "model", status=404, code="model_not_found")
+    def seen_as(self, name: str, team: Team) -> "ServedModel":
+        if name == self.name and not team:
+            return self
+        return replace(self, name=name, adapter=self.adapters.get(name), team=team)
+
+    def scope(self, salt: str) -> str:
+        """Return the salt that keeps a request's KV, tokens and drafts from all others'."""
+        if not (self.team or self.adapter):
+            return salt
+        scope = json.dumps([self.team.name, self.adapter and self.adapter.digest, salt])
+        return scope.ljust(MAX_SALT_LENGTH + 1)  # too long for a client to send as its own
 
     @property
     def max_tokenized(self) -> int:

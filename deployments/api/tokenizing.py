@@ -1,5 +1,7 @@
 """The tokenizer's routes, as vLLM has them."""
 
+from typing import Any
+
 from pydantic import Field
 
 from deployments.api.body import dump
@@ -8,7 +10,7 @@ from deployments.api.errors import ApiError
 from deployments.api.openai.messages import ChatFields
 from deployments.api.prompts import check_tokens
 from deployments.api.served_model import ServedModel
-from deployments.api.validation import Schema, Text, load_object
+from deployments.api.validation import Schema, Text
 
 
 class TokenizeBody(Schema):
@@ -30,11 +32,9 @@ class DetokenizeBody(Schema):
     tokens: list[int] = Field(fail_fast=True)
 
 
-def tokenize(raw: bytes, model: ServedModel) -> str:
-    data = load_object(raw)
+def tokenize(data: dict[str, Any], model: ServedModel) -> str:
     is_chat = data.get("messages") is not None
     body = TokenizeChatBody.parse(data) if is_chat else TokenizePromptBody.parse(data)
-    model.check_name(body.model)
     if isinstance(body, ChatFields):
         text, param = plan_chat(body.conversation(), model).text, "messages"
     else:
@@ -56,9 +56,8 @@ def encode_or_refuse(
     return tokens
 
 
-def detokenize(raw: bytes, model: ServedModel) -> str:
-    body = DetokenizeBody.parse(load_object(raw))
-    model.check_name(body.model)
+def detokenize(data: dict[str, Any], model: ServedModel) -> str:
+    body = DetokenizeBody.parse(data)
     if len(body.tokens) > model.max_tokenized:
         raise ApiError(f"There are more than {model.max_tokenized} tokens.", "tokens")
     check_tokens(body.tokens, model, "tokens")

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -15,11 +15,12 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from deployments.api.admission import AbandonedError, Ticket
+from deployments.api.backends import Backend, Selection
 from deployments.api.body import read_json
-from deployments.api.credentials import client_key, read_client
+from deployments.api.credentials import read_caller, read_client
 from deployments.api.errors import ApiError, explain
 from deployments.api.followup import with_followup
-from deployments.api.jobs import Endpoint, Incoming, Job, Reply, Services
+from deployments.api.jobs import Endpoint, Incoming, Job, Outcome, Reply, Services
 from deployments.api.refusals import refuse
 from deployments.api.runner import JobRunner
 from deployments.api.served_model import ServedModel
@@ -48,8 +49,6 @@ class BoundedResponse(Response, ABC):
     def __init__(self, services: Services) -> None:
         super().__init__()
         self._services = services
-        cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, self._give_way)
-        self._ticket = Ticket(services.budget, cancel)
         self._work_task: asyncio.Task[None] | None = None
         self._window = SendWindow()
         self._id = uuid.uuid4().hex
@@ -61,6 +60,10 @@ class BoundedResponse(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._send, deadlines = scope, send, self._services.deadlines
+        self._caller = read_caller(scope)
+        self._selection = Selection(self._services.backends, self._caller)
+        cancel = partial(asyncio.get_running_loop().call_soon_threadsafe, self._give_way)
+        self._ticket = Ticket(self._services.budget, cancel, self._caller.team)
         if "x-request-id" in Headers(scope=scope):  # Serve's proxy echoes it, or its own.
             del self._reply_headers["x-request-id"]
         try:
@@ -87,9 +90,8 @@ class BoundedResponse(Response, ABC):
             task = asyncio.current_task()
             if task and task.cancelling():  # by the deadline, or by the server
                 raise
-            raise OverloadedError(
-                "The server needed the memory that this slow client held."
-            ) from None
+            holder = "this slow client" if self._ticket.was_slow else "this team, beyond its share,"
+            raise OverloadedError(f"The server needed the memory that {holder} held.") from None
         finally:
             self._work_task = None
 
@@ -116,8 +118,8 @@ class BoundedResponse(Response, ABC):
     async def _consume_body(self, work: Callable[[Incoming], Awaitable[T]]) -> T:
         """Let go of the body once `work` has ended."""
         raw, self._raw = self._raw, b""
-        sender = client_key(self._scope), read_client(self._scope)
-        result = await work(Incoming(self._id, *sender, raw, self._services, self._ticket))
+        sender = self._id, self._caller.key, read_client(self._scope)
+        result = await work(Incoming(*sender, raw, self._services, self._selection, self._ticket))
         self._ticket.body.close()
         return result
 
@@ -185,11 +187,12 @@ class ComputedResponse(FetchedResponse):
     def __init__(
         self,
         services: Services,
-        work: Callable[[bytes, ServedModel], T],
-        finish: Callable[[T], str] = str,
+        work: Callable[[dict[str, Any], ServedModel], T],
+        finish: Callable[[T, Backend], str] = lambda result, _: str(result),
     ) -> None:
         async def compute(incoming: Incoming) -> str:
-            return finish(await incoming.work(partial(work, incoming.raw, services.model)))
+            result = await incoming.work(lambda: work(*incoming.read()))
+            return finish(result, incoming.selection.backend)
 
         super().__init__(services, compute)
 
@@ -204,14 +207,16 @@ class GenerationResponse(BoundedResponse):
         try:
             await super().__call__(scope, receive, send)
         finally:
-            seconds = perf_counter() - self._arrival
-            self._services.observer.finished(self._endpoint.route, self._outcome, seconds)
+            seconds, chosen = perf_counter() - self._arrival, self._selection.chosen
+            whose = chosen.model.name if chosen else "", self._caller.team
+            self._services.count(Outcome(self._endpoint.route, self._outcome, seconds, *whose))
 
     async def _answer(self) -> None:
         # First, since tokenising what will be refused takes CPU from the engines.
-        self._services.check_room()
+        self._selection.check_room()
         job = await self._consume_body(self._prepare)
-        runner = JobRunner(job, self._services, self._ticket, self._arrival)
+        backend = self._selection.backend
+        runner = JobRunner(job, backend, self._services, self._ticket, self._arrival)
 
         is_between_writes = False
 

@@ -70,8 +70,10 @@ class RequestLifecycle:
                 continues = slot.reason == "continued"
                 # A prompt's further choices leave the slot in its first one's name.
                 name = before.request_id if request.follows and continues else request.id
-                state.slots.take(slot.number, request.hashes, continues, now, name)
+                state.slots.take(slot.number, request.hashes, continues, now, name, request.team)
                 self._offload_displaced(before, slots[slot.number], now)
+            if request.team:
+                state.share_leases(now)
             state.touch(request.hashes, len(request.hashes), now)
             state.log.emit(Accepted(request.id))
         request = replace(request, peer=proposal.peer, yield_s=proposal.yield_s)
@@ -108,6 +110,7 @@ class RequestLifecycle:
             if number is not None:
                 turns = state.slots.slots[number].turns
                 lease = choose_lease(turns, request.ending(active.output), active.proposal.leases)
+                lease = state.lease_shares.lengthen(lease)
                 state.slots.release(number, chain, len(request.hashes), lease, now)
             if active.output and not request.follows:
                 state.mark(request, chain, request.id, now)

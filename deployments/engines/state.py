@@ -10,6 +10,7 @@ from cache.events import Event, Relisted, Removed, Source, Stored, Tier
 from cache.groups import KVLayout
 from cache.hashing import BlockHash, BlockHasher
 from cache.keys import checksums, in_buckets, shorten
+from cache.lease_shares import LeaseShares
 from cache.marks import MarkTable
 from cache.options import CacheOptions
 from cache.rates import RateMeter, Rates
@@ -45,6 +46,7 @@ class ReplicaState:
             SlotLeases(bookkeeping.leases, self.planner),
             self.planner.width,
         )
+        self.lease_shares = LeaseShares(self.slots)
         self.marks: dict[Tier, MarkTable] = {}
         sizes = {tier: size * self.planner.width for tier, size in self.tiers.capacities.items()}
         sizes["device"] = num_blocks
@@ -104,7 +106,14 @@ class ReplicaState:
                 stop = None if num_tokens is None else num_tokens // self.hasher.block_size
                 owner = name if stop is None else ""  # Others may share a shorter prefix.
                 for table in self.marks.values():
-                    table.keep(chain[:stop], len(request.hashes), now + seconds, owner, now)
+                    end = now + seconds
+                    table.keep(chain[:stop], len(request.hashes), end, owner, now, request.team)
+
+    def share_leases(self, now: float) -> None:
+        with self.lock:
+            num_marked = max(table.count_blocks(now) for table in self.marks.values())
+            capacity = self.count_capacity(self.rates.read(now))
+            self.lease_shares.rebalance(capacity - num_marked, now)
 
     def end_lease(self, request_id: str) -> None:
         """Give up the leases on a conversation that will not come back."""

@@ -1,10 +1,7 @@
 """Decides who gets in, from a request's head alone: keys, and the origin of web pages."""
 
-import hashlib
-import hmac
 import logging
 import os
-import re
 import socket
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -17,11 +14,13 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.api.credentials import ACCEPTED, presented_keys
+from cache.shares import NO_TEAM
+from deployments.api.credentials import CALLER, Caller, presented_keys
 from deployments.api.deadlines import Deadlines, shutting_down
 from deployments.api.errors import ApiError
 from deployments.api.refusals import refusal
-from deployments.config import ADMIN_KEY, API_KEY, StartupError
+from deployments.config import ADMIN_KEY, API_KEY, TEAMS_FILE, StartupError
+from deployments.ingress.teams import DEFAULT_TEAM, KEY, TeamsFile, digest
 
 logger = logging.getLogger(__name__)
 
@@ -31,45 +30,54 @@ _OPEN = {"/health", "/metrics", "/docs", "/openapi.json"}
 _ANY_PATH = Route("/{path:path}", Response())
 
 
-class Key:
-    """A key is kept only as a digest."""
-
-    def __init__(self, variable: str, secret: str) -> None:
-        self.variable = variable
-        self._digest = _digest(secret)
-
-    def opens(self, presented: str) -> bool:
-        # Digests have one length, so the time does not even tell the key's.
-        return hmac.compare_digest(_digest(presented), self._digest)
-
-
 class Keys:
+    """Keys are kept only as digests, so the time of a lookup tells nothing of them."""
+
     def __init__(self, required: Collection[str] = ()) -> None:
         """Read this process's environment, which must have the `required` variables."""
         if missing := sorted(set(required).difference(os.environ)):
             raise StartupError(f"{missing[0]} is set where the server was built, but not here")
-        self.api = _read(API_KEY)
-        self.admin = _read(ADMIN_KEY) or self.api
+        self._api, self._admin = _read(API_KEY), _read(ADMIN_KEY)
+        path, own = os.environ.get(TEAMS_FILE), list(filter(None, (self._api, self._admin)))
+        self.file = None if path is None else TeamsFile(path, own)
+        self.guard_api = bool(self._api or self.file)
+        self.guard_admin = bool(self._admin or self.guard_api)
+
+    def check_api(self, presented: Sequence[str]) -> Caller:
+        for key in presented:
+            if self.file and (caller := self.file.teams.get(digest(key))):
+                return caller
+            if digest(key) == self._api:
+                return Caller(key, DEFAULT_TEAM if self.file else NO_TEAM)
+        raise _send_key("your team's key" if self.file else f"the server's {API_KEY}")
+
+    def check_admin(self, presented: Sequence[str]) -> Caller:
+        """A team's key never opens these routes, even if no other does."""
+        for key in presented:
+            if digest(key) == (self._admin or self._api):
+                return Caller(key, DEFAULT_TEAM if self.file else NO_TEAM)
+        raise _send_key(f"the server's {API_KEY if self._api and not self._admin else ADMIN_KEY}")
 
 
-def _read(variable: str) -> Key | None:
+def _read(variable: str) -> bytes | None:
     if variable not in os.environ:
         return None
     secret = os.environ[variable].strip()  # A key from a file often ends with a newline.
     if not secret:  # Most likely a secret that failed to load, which must not open the server.
         raise StartupError(f"{variable} is empty: give it a value, or unset it")
-    if not re.fullmatch("[!-~]+", secret):
+    if not KEY.fullmatch(secret):
         raise StartupError(f"{variable} must be printable ASCII without spaces")
-    return Key(variable, secret)
+    return digest(secret)
 
 
-def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode()).digest()
+def _send_key(which: str) -> ApiError:
+    message = f"Send {which} in the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+    return ApiError(message, status=401, code="invalid_api_key")
 
 
 def protect(app: FastAPI, keys: Keys, deadlines: Deadlines) -> None:
     app.add_middleware(_Guard, keys=keys, deadlines=deadlines, routes=app.routes)
-    if keys.admin:
+    if keys.guard_admin:
         _offer_key_in_docs(app)
 
 
@@ -104,10 +112,11 @@ class _Guard:
         is_admin = not (path.startswith("/v1/") or path in ("/tokenize", "/detokenize"))
         if is_admin and all(route.matches(scope)[0] == Match.NONE for route in self._routes):
             return  # It gets a 404. Asking for a key would send its user looking for one.
-        headers = Headers(scope=scope)
-        if key := self._keys.admin if is_admin else self._keys.api:
-            scope[ACCEPTED] = _check_key(key, scope)
+        if self._keys.guard_admin if is_admin else self._keys.guard_api:
+            check = self._keys.check_admin if is_admin else self._keys.check_api
+            scope[CALLER] = check(presented_keys(scope))
             return
+        headers = Headers(scope=scope)
         on_loopback = is_loopback((scope.get("server") or [""])[0])
         if not (on_loopback or self._has_warned):
             self._has_warned = True
@@ -123,14 +132,6 @@ def _route_path(scope: Scope) -> str:
     """Return the path below any prefix. Starlette works it out, so its router cannot disagree."""
     _, matched = _ANY_PATH.matches(scope)
     return f"/{matched['path_params']['path']}" if matched else ""
-
-
-def _check_key(key: Key, scope: Scope) -> str:
-    if not (accepted := next(filter(key.opens, presented_keys(scope)), None)):
-        places = "'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-        message = f"Send the server's {key.variable} in the header {places}."
-        raise ApiError(message, status=401, code="invalid_api_key")
-    return accepted
 
 
 def _check_origin(headers: Headers) -> None:

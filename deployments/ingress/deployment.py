@@ -1,9 +1,9 @@
-"""The Serve ingress: the HTTP routes in front of the fleet of replicas."""
+"""The Serve ingress: the HTTP routes in front of each model's replicas."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -13,100 +13,70 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.admission import MEMORY_PER_REPLICA, Budget
-from deployments.api.answers import RememberedAnswer
-from deployments.api.chat.summary import chat_facts
 from deployments.api.deadlines import Deadlines
 from deployments.api.jobs import Services
 from deployments.api.response_store import ResponseStore
-from deployments.api.rewrites.detector import Detector
-from deployments.api.rewrites.outline import Outline
-from deployments.api.rewrites.tally import Row, Tally
+from deployments.api.rewrites.tally import Row
 from deployments.api.routes import create_app
-from deployments.api.served_model import MAX_TOKENS, ServedModel
 from deployments.api.workers import Workers
 from deployments.config import LocalSettings, Settings
 from deployments.ingress.admin import admin_routes
 from deployments.ingress.auth import Keys, protect
-from deployments.ingress.failover import Failover
-from deployments.ingress.fleet import Fleet
 from deployments.ingress.gossip import Gossip
 from deployments.ingress.listener import Listener, bind_port, claim_port
-from deployments.ingress.metrics import IngressMetrics
-from deployments.ingress.recorder import Recorder
+from deployments.ingress.metrics import RequestMetrics
+from deployments.ingress.pool import LoadedText, Pool, Rumour
 from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.ingress.scrape import Scraper
 from deployments.ingress.siblings import Siblings
-from deployments.models.config import read_text_config
-from deployments.rpc.calls import PinnedCalls, count_wanted
-from deployments.rpc.remote import RemoteReplica
 from deployments.rpc.wire import Address
 from deployments.startup.machine import count_cores, freeze_heap
-from deployments.startup.model_files import fetch_model
-from router import membership
-from router.messages import News
 
-_WANTED_SECONDS = 10  # A Serve file can change the number of replicas while the ingress runs.
+_STRAGGLER_SECONDS = 30  # for which a start waits for the other models, once one can be served
 
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, replicas: DeploymentHandle[Any]
+        self, models: Sequence[Settings], *replicas: DeploymentHandle[Any]
     ) -> None:
+        settings = models[0]  # All agree on what concerns the whole server.
         self._log = RequestLog(settings)
-        self._recorder: Recorder | None = None
         self._listener: Listener | None = None
         self._drain_s = settings.drain_timeout_s
         keys = Keys(required=settings.key_variables)
         self._deadlines = Deadlines(settings.request_timeout_s, settings.send_timeout_s)
-        metrics = IngressMetrics()
+        metrics = RequestMetrics([each.public_name for each in models])
         siblings = Siblings(settings.ingresses)
         self._gossip = Gossip(siblings, settings.ingresses)
         metrics.siblings.set_function(lambda: self._gossip.num_listeners)
-        tell = self._gossip.tell if settings.ingresses > 1 else None
-        self._fleet = fleet = Fleet(settings, metrics, PinnedCalls(replicas).wake, tell)
-        self._scraper = Scraper(fleet, metrics, siblings)
+        self._pools: dict[str, Pool] = {}
+        for each, handle in zip(models, replicas, strict=True):
+            text, name = await asyncio.to_thread(LoadedText.load, each), each.public_name
+            tell = partial(self._tell, name) if settings.ingresses > 1 else None
+            self._pools[name] = Pool(each, text, handle, siblings.own_id, tell)
+        pools = list(self._pools.values())
+        self._scraper = Scraper(pools, metrics, siblings)
         self._responses = ResponseStore(
             settings.response_store // settings.ingresses, partial(siblings.ask_all, "ask_store")
         )
-        self._detector, self._rewrites = Detector(settings.outline_key, tell), Tally()
-        loop = asyncio.get_running_loop()
-        membership.follow(lambda actors: loop.call_soon_threadsafe(self._on_actors, actors))
-        model_dir = await asyncio.to_thread(fetch_model, settings, weights=False)
-        # These take seconds, which the replicas need too.
-        model = await asyncio.to_thread(ServedModel.for_settings, settings, model_dir)
-        self._chat_facts = await asyncio.to_thread(chat_facts, model.planner)
-        await asyncio.to_thread(model.planner.warm_up)
-        model.max_context = _guess_context(settings, model_dir)
-        self._tasks = [
-            asyncio.create_task(self._follow_wanted(replicas)),
-            asyncio.create_task(self._learn_context(model)),
-        ]
-        if tell:
-            self._answers, model.answers.share = model.answers, tell
+        self._tasks = []
+        if settings.ingresses > 1:
             host = ray.util.get_node_ip_address()
             self._tasks.append(asyncio.create_task(self._gossip.run(host, self._hear)))
-        while not (self._tasks[1].done() or fleet.is_healthy):  # With zero wanted, none will come.
-            await asyncio.sleep(0.05)
-        engine = Failover(fleet, metrics.failovers.inc)
-        if settings.record_trace:
-            path = Path(settings.record_trace, f"{siblings.own_id}.jsonl").expanduser()
-            self._recorder = Recorder(engine, path, settings.hasher, settings.trace_key)
-        budget = Budget(*_budget_limits(settings, fleet))
+        if keys.file:
+            names = {name for pool in pools for name in pool.backend.model.names.values()}
+            self._tasks.append(asyncio.create_task(keys.file.follow(names)))
+        await _wait_for_replicas(pools)
         services = Services(
-            self._recorder or engine,
-            model,
-            metrics,
+            [pool.backend for pool in pools],
+            metrics.finished,
             self._deadlines,
-            budget,
-            fleet.check_room,
+            _budget(settings, pools),
             Workers(count_cores()),
             self._responses,
-            fleet,
-            self._detector,
-            self._rewrites,
         )
         self._app = create_app(services)
-        self._app.include_router(admin_routes(fleet, services, self._scraper, siblings))
+        self._app.include_router(admin_routes(self._pools, services, self._scraper, siblings))
         protect(self._app, keys, self._deadlines)
         self._app.add_middleware(RefusalLog, count=metrics.refused)
         freeze_heap()
@@ -120,16 +90,15 @@ class Ingress:
             self._listener = Listener(self._app, listening, settings.request_timeout_s)
 
     async def drain(self, seconds: float) -> None:
-        self._fleet.holding.stop()
+        for pool in self._pools.values():
+            pool.fleet.holding.stop()
         await self._deadlines.drain(seconds)
-        self._fleet.close()
+        for pool in self._pools.values():
+            pool.fleet.close()
 
-    async def describe(self) -> list[dict[str, Any]]:
-        """Return the description of each replica that is ready."""
-        return [self._fleet.members[name].description for name in sorted(self._fleet.ready())]
-
-    async def describe_chat(self) -> dict[str, str]:
-        return self._chat_facts
+    async def describe(self) -> list[tuple[list[dict[str, Any]], dict[str, str]]]:
+        """Return each model's replicas, and what is known of its chat template."""
+        return [(pool.describe(), pool.text.chat_facts) for pool in self._pools.values()]
 
     async def own_metrics(self) -> tuple[str, list[Metric]]:
         return self._scraper.own_metrics()
@@ -140,8 +109,8 @@ class Ingress:
     async def meet(self, other: Address) -> Address | None:
         return await self._gossip.meet(other)
 
-    async def own_rewrites(self) -> list[Row]:
-        return self._rewrites.rows()
+    async def own_rewrites(self) -> dict[str, list[Row]]:
+        return {name: pool.backend.rewrites.rows() for name, pool in self._pools.items()}
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -152,51 +121,42 @@ class Ingress:
                 self._listener.stop_accepting()
             await self.drain(self._drain_s)
             self._log.close()
-            if self._recorder:
-                self._recorder.close()
+            for pool in self._pools.values():
+                pool.close()
 
-    def _hear(self, message: Outline | RememberedAnswer | News) -> None:
-        if isinstance(message, Outline):
-            self._detector.recent.add(message)
-        elif isinstance(message, RememberedAnswer):
-            self._answers.add(message)
-        else:
-            self._fleet.holding.hear(message)
+    def _tell(self, model: str, rumour: Rumour) -> None:
+        self._gossip.tell((model, rumour))
 
-    def _on_actors(self, actors: membership.Actors) -> None:
-        self._fleet.set_members({name: RemoteReplica(name, actors[name]) for name in actors})
-
-    async def _follow_wanted(self, replicas: DeploymentHandle[Any]) -> None:
-        while True:
-            if (wanted := await count_wanted(replicas)) is not None:
-                self._fleet.set_wanted(wanted)
-            await asyncio.sleep(_WANTED_SECONDS)
-
-    async def _learn_context(self, model: ServedModel) -> None:
-        """Only a replica knows how long a context fits."""
-        await self._fleet.first_contact.wait()
-        limits = [replica["max_context"] for replica in await self.describe()]
-        model.max_context = min(limits, default=model.max_context)
+    def _hear(self, message: tuple[str, Rumour]) -> None:
+        if pool := self._pools.get(message[0]):  # During an update, the other may have more.
+            pool.hear(message[1])
 
 
-def _guess_context(settings: Settings, model_dir: Path) -> int:
-    """Return a context length to report while no replica has run."""
-    own = read_text_config(model_dir).get("max_position_embeddings") or MAX_TOKENS
-    return settings.max_context or int(min(own, settings.kv_cache_tokens or own))
+async def _wait_for_replicas(pools: Sequence[Pool]) -> None:
+    """Start with all of several models, if they come soon. One that is down must not stop it."""
+    while not any(pool.can_serve for pool in pools):
+        await asyncio.sleep(0.05)
+    deadline = time.monotonic() + _STRAGGLER_SECONDS * (len(pools) > 1)
+    while time.monotonic() < deadline and not all(pool.fleet.is_healthy for pool in pools):
+        await asyncio.sleep(0.05)
 
 
-def _budget_limits(settings: Settings, fleet: Fleet) -> tuple[Callable[[], int], Callable[[], int]]:
+def _budget(settings: Settings, pools: Sequence[Pool]) -> Budget:
     """Both the memory and the number of further choices grow with its share of the replicas.
 
     The memory never shrinks, or losing a replica would end the streams of the others.
     """
-    # Enough to keep a batch full, and too few to fill the queue behind it.
-    choices_each = settings.max_running + min(settings.max_running, settings.max_queued // 2)
 
     def own(num_replicas: int) -> int:
         return -(-num_replicas // settings.ingresses)
 
-    return (
-        lambda: settings.request_memory or MEMORY_PER_REPLICA * max(2, own(fleet.most_ready)),
-        lambda: choices_each * max(1, own(len(fleet.router.replicas))),
-    )
+    def count_bytes() -> int:
+        num_replicas = own(sum(pool.fleet.most_ready for pool in pools))
+        return settings.request_memory or MEMORY_PER_REPLICA * max(2, num_replicas)
+
+    def count_choices(pool: Pool) -> int:
+        """Enough to keep a batch full, and too few to fill the queue behind it."""
+        batch, queue = pool.settings.max_running, pool.settings.max_queued
+        return (batch + min(batch, queue // 2)) * max(1, own(len(pool.fleet.router.replicas)))
+
+    return Budget(count_bytes, lambda: sum(map(count_choices, pools)))

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from deployments.api.jobs import Replicas
+from cache.shares import Team
+from deployments.api.backends import Replicas
 from deployments.config import Settings
 from deployments.ingress.failover import ReplicaError
 from deployments.ingress.holding import Holding
 from deployments.ingress.listener import current_request_id
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import FleetMetrics
 from deployments.ingress.request_log import LogEntry
 from deployments.protocol import (
     Delta,
@@ -63,7 +64,7 @@ class Fleet(Replicas):
     def __init__(
         self,
         settings: Settings,
-        metrics: IngressMetrics,
+        metrics: FleetMetrics,
         start_one: Callable[[], Awaitable[None]],  # returns once any replica runs
         tell: Callable[[News], None] | None = None,  # the other ingresses
     ) -> None:
@@ -78,7 +79,7 @@ class Fleet(Replicas):
         self.members: dict[str, Member] = {}
         self.placed: dict[str, Start] = {}  # where each running request was sent, by its id
         self._streams: dict[str, Mailbox] = {}  # by the same
-        self._records = bool(settings.record_trace)
+        self._model, self._records = settings.public_name, bool(settings.record_trace)
         self.first_contact = asyncio.Event()
         self.most_ready = 0  # at any one time
         self._num_wanted = settings.replicas or 1
@@ -129,9 +130,9 @@ class Fleet(Replicas):
             await self._start_one()
             await asyncio.sleep(_RETRY_SECONDS)  # The index follows a moment later.
 
-    def check_room(self) -> None:
-        if 0 < len(self._full()) == len(self.router.replicas):
-            raise OverloadedError("Every replica's queue is full.")
+    def has_room(self, team: Team) -> bool:
+        replicas = list(self.router.replicas.values())
+        return not replicas or any(each.has_room(team, self._max_queued) for each in replicas)
 
     def decide(self, request: Request) -> Decision:
         return self.router.decide(self._prompt(request, frozenset()), time.monotonic())
@@ -142,20 +143,22 @@ class Fleet(Replicas):
         if not replicas:
             raise UnavailableError("No replica is ready.")
         if request.needs_room:
-            avoid |= self._full()
+            team, most = request.team, self._max_queued
+            avoid |= {name for name, each in replicas.items() if not each.has_room(team, most)}
         if replicas.keys() <= avoid:
             raise OverloadedError("Every replica's queue is full.")
         place = request.follows, avoid, request.priority, may_wait
-        return Prompt(request.id, request.hashes, len(request.prompt), *place)
-
-    def _full(self) -> set[str]:
-        return {r.id for r in self.router.replicas.values() if r.num_waiting >= self._max_queued}
+        prompt = Prompt(request.id, request.hashes, len(request.prompt), *place, team=request.team)
+        if adapter := request.adapter:
+            return replace(prompt, adapter=adapter.digest, adapter_bytes=adapter.num_bytes)
+        return prompt
 
     def ready(self) -> frozenset[str]:
         return frozenset(self.router.replicas)
 
     async def attempt(self, request: Request, avoid: frozenset[str]) -> AsyncGenerator[Delta, None]:
-        entry = LogEntry(current_request_id() or request.id, request.rewritten)
+        model = request.adapter.name if request.adapter else self._model
+        entry = LogEntry(current_request_id() or request.id, model, request.rewritten)
         decision, entry.held_s = await self.holding.place(self._prompt(request, avoid))
         entry.decision, entry.routing_s = decision, time.monotonic() - entry.began - entry.held_s
         if entry.held_s:  # It has had its place in a queue, and is not refused now.

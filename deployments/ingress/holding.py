@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from cache.shares import Team, is_below_share
 from deployments.config import Settings
 from deployments.ingress.failover import ReplicaError
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import FleetMetrics
 from deployments.protocol import GoneError, OverloadedError
 from router.admission import Admission
 from router.messages import News
@@ -25,7 +27,7 @@ class _Waiter:
 
 
 class Holding:
-    def __init__(self, router: Router, settings: Settings, metrics: IngressMetrics) -> None:
+    def __init__(self, router: Router, settings: Settings, metrics: FleetMetrics) -> None:
         self._router, self._metrics, self._max_queued = router, metrics, settings.max_queued
         longest = min(settings.max_hold_s, _TIMEOUT_SHARE * settings.request_timeout_s)
         self._max_hold_s = longest if settings.routing == "warmslot" else 0
@@ -46,9 +48,7 @@ class Holding:
             self._metrics.routing.observe(time.monotonic() - began)
             if waiter.decision:
                 return waiter.decision, 0.0
-            if len(self) + len(self._admission.held_elsewhere) > self._max_queued * len(
-                self._router.replicas
-            ):
+            if not self._has_place(prompt.team):
                 raise OverloadedError("Too many requests are waiting for room in the cache.")
             try:
                 decision = await self._wait(waiter, began + self._max_hold_s)
@@ -76,6 +76,14 @@ class Holding:
     def stop(self) -> None:
         """Let all go, now and from now on."""
         self._wake(self._admission.stop_holding(time.monotonic()))
+
+    def _has_place(self, team: Team) -> bool:
+        num_places = self._max_queued * len(self._router.replicas)
+        num_places -= len(self._admission.held_elsewhere)
+        if len(self) <= num_places:
+            return True
+        taken = Counter(held.first.prompt.team for held in self._admission.held)
+        return is_below_share(team, taken, num_places + 1)
 
     async def _wait(self, waiter: _Waiter, deadline: float) -> Decision:
         while not waiter.decision:

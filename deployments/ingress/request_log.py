@@ -14,6 +14,7 @@ from typing import Literal
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deployments.api.credentials import read_caller
 from deployments.api.errors import ApiError
 from deployments.api.refusals import LISTENER
 from deployments.config import Settings, StartupError
@@ -127,7 +128,9 @@ class RefusalLog:
         self._app, self._count = app, count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app({**scope, LISTENER: partial(self._note, scope)}, receive, send)
+        scope = dict(scope)
+        scope[LISTENER] = partial(self._note, scope)
+        await self._app(scope, receive, send)
 
     def _note(self, scope: Scope, error: ApiError) -> None:
         status = error.status
@@ -137,6 +140,7 @@ class RefusalLog:
         # Not the error's message, which may quote the prompt.
         _write(
             id=Headers(scope=scope).get("x-request-id", "")[:128],
+            team=read_caller(scope).team.name or None,
             outcome="refused",
             reason=reason,
             status=status,
@@ -154,6 +158,7 @@ class LogEntry:
     """What the ingress sees of one request."""
 
     trace_id: str  # may be a client's text
+    model: str
     rewritten: Rewritten | None = None
     began: float = field(default_factory=time.monotonic)
     decision: Decision | None = None
@@ -176,6 +181,8 @@ class LogEntry:
         decision, start = self.decision, self.start
         line = {
             "id": self.trace_id[:128],
+            "model": self.model,
+            "team": decision.prompt.team.name or None,
             "replica": decision.chosen.replica.id,
             "slot": start.slot if start else decision.slot.number,
             "reason": start.reason if start else decision.slot.reason,

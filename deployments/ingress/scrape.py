@@ -2,35 +2,41 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from deployments.ingress.fleet import Fleet
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import RequestMetrics
+from deployments.ingress.pool import Pool
 from deployments.ingress.siblings import Siblings
 from deployments.prometheus import TIER_BYTES
 
 
 class Scraper:
-    def __init__(self, fleet: Fleet, metrics: IngressMetrics, siblings: Siblings) -> None:
-        self._fleet, self._metrics, self._siblings = fleet, metrics, siblings
+    def __init__(self, pools: Sequence[Pool], metrics: RequestMetrics, siblings: Siblings) -> None:
+        self._pools, self._metrics, self._siblings = pools, metrics, siblings
 
     def own_metrics(self) -> tuple[str, list[Metric]]:
-        return self._siblings.own_id, list(self._metrics.registry.collect())
+        page = _Page()
+        page.add(self._metrics.registry.collect(), model=self._metrics.default_model)
+        for pool in self._pools:
+            page.add(pool.metrics.registry.collect(), model=pool.name)
+        return self._siblings.own_id, list(page.collect())
 
     async def scrape(self) -> bytes:
         page = _Page()
-        replicas, ingresses = await asyncio.gather(
-            self._fleet.ask_all("metrics"), self._ask_ingresses()
-        )
-        folders = Counter(folder for folder, _ in replicas.values())
-        for replica_id, (folder, families) in replicas.items():
-            _share_folder(families, folders[folder])
-            page.add(families, replica=replica_id)
-        for replica_id in self._fleet.listed:
-            page.add_up(replica_id, replica_id in replicas)
+        asking = asyncio.gather(*(pool.fleet.ask_all("metrics") for pool in self._pools))
+        fleets, ingresses = await asyncio.gather(asking, self._ask_ingresses())
+        folders = Counter(folder for replicas in fleets for folder, _ in replicas.values())
+        for pool, replicas in zip(self._pools, fleets, strict=True):
+            for replica_id, (folder, families) in replicas.items():
+                _share_folder(families, folders[folder])
+                page.add(families, model=pool.name, replica=replica_id)
+            for replica_id in pool.fleet.listed:
+                answered = replica_id in replicas
+                up = GaugeMetricFamily("warmslot_replica_up", "It answered this scrape.", answered)
+                page.add([up], model=pool.name, replica=replica_id)
         for ingress_id, families in ingresses.items():
             page.add(families, ingress=ingress_id)
         return page.render()
@@ -60,14 +66,10 @@ class _Page:
         for family in families:
             empty = Metric(family.name, family.documentation, family.type)
             self._families.setdefault(family.name, empty).samples += [
-                sample._replace(labels=sample.labels | labels)
+                sample._replace(labels=labels | sample.labels)
                 for sample in family.samples
                 if sample.name != f"{family.name}_created"
             ]
-
-    def add_up(self, replica_id: str, answered: bool) -> None:
-        up = GaugeMetricFamily("warmslot_replica_up", "It answered this scrape.", answered)
-        self.add([up], replica=replica_id)
 
     def collect(self) -> Iterable[Metric]:
         return self._families.values()

@@ -5,12 +5,13 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, ExitStack, aclosing, suppress
 from dataclasses import replace
 
 from cache.bookkeeping import Bookkeeping
 from cache.chunks import Chunk
-from cache.events import Event, Removed, Stored
+from cache.events import Accepted, Event, Removed, Stored
+from cache.shares import Team
 from cache.slots import Slot
 from cache.tiers.copying import save_chunk
 from cache.tiers.store import ChunkStore, Pull, TierLimits, pull_nothing
@@ -21,6 +22,8 @@ from deployments.engines.state import ReplicaState
 from deployments.prometheus import Metrics
 from deployments.protocol import Delta, EngineError, InvalidRequestError, OverloadedError, Request
 from deployments.replica.ahead import PrefillAhead
+from deployments.replica.fair_queue import FairQueue
+from deployments.replica.gate import Gate
 from deployments.replica.metrics import ReplicaMetrics
 from deployments.replica.tier_metrics import TierMetrics
 from router.messages import Load, Proposal, Repair, Update
@@ -53,7 +56,11 @@ class ReplicaCore:
             )
             self.engine = model.start(self.state, self.store)
             on_failure.pop_all()
-        observer = ReplicaMetrics(metrics, self.state, self.store, self.engine, tier_metrics)
+        sizes = self.engine.max_running, self.engine.max_batch_tokens
+        self._gate = Gate(FairQueue(self.state, *sizes, lambda *spent: observer.computed(*spent)))
+        observer = ReplicaMetrics(
+            metrics, self.state, self.store, self.engine, tier_metrics, self._gate.count_waiting
+        )
         self._lifecycle = RequestLifecycle(replica_id, self.state, self.engine.spill, observer)
         self.ahead = PrefillAhead(self.engine, self.state, observer.ahead.inc)
         self._max_queued = settings.max_queued
@@ -77,19 +84,29 @@ class ReplicaCore:
 
     async def generate(self, request: Request, proposal: Proposal) -> AsyncGenerator[Delta, None]:
         request = _fit(request, self.engine.max_context)
-        async with self.ahead.standing_aside():
-            if request.needs_room and self.engine.num_waiting >= self._max_queued:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.ahead.standing_aside())
+            if request.needs_room and not self._has_room(request.team):
                 raise OverloadedError("The replica's queue is full.")
+            place = None
+            if request.team:
+                with self.state.lock:  # Routers now find it in the load. It takes no slot yet.
+                    self.state.log.emit(Accepted(request.id))
+                num_cached = proposal.prediction.here * self.state.hasher.block_size
+                passing = self._gate.passing(replace(request, yield_s=proposal.yield_s), num_cached)
+                place = await stack.enter_async_context(passing)
+                request = place.request
             active = self._lifecycle.accept(request, proposal, time.monotonic())
-            try:
-                async with aclosing(self.engine.generate(active.request)) as deltas:
-                    async for delta in deltas:
-                        yield self._lifecycle.advance(active, delta, time.monotonic())
-            finally:
-                self._lifecycle.finish(active, time.monotonic())
+            stack.callback(lambda: self._lifecycle.finish(active, time.monotonic()))
+            deltas = await stack.enter_async_context(aclosing(self.engine.generate(active.request)))
+            async for delta in deltas:
+                if place:
+                    self._gate.advance(place, delta)
+                yield self._lifecycle.advance(active, delta, time.monotonic())
 
     def load(self) -> Load:
-        return self.ahead.hide(self.engine.load())
+        load = self._gate.show(self.ahead.hide(self.engine.load()))
+        return replace(load, team_blocks=self.state.lease_shares.num_blocks)
 
     async def poll(self, since: int | None, repair: Repair | None = None) -> Update:
         """Return the events after `since`, giving some a moment to happen if there are none."""
@@ -111,6 +128,7 @@ class ReplicaCore:
                 "state": "busy" if slot.num_requests else "free" if slot.is_free(now) else "idle",
                 "tokens": len(slot.chain) * self.state.hasher.block_size,
                 "turns": slot.turns,
+                "team": slot.team.name or None,
                 "lease_s": round(
                     max(now, slot.lease_end, asked.get(slot.request_id, now)) - now, 1
                 ),
@@ -159,6 +177,10 @@ class ReplicaCore:
         self.engine.close()  # First, since its last saves still go to the store.
         self.store.close()
         self._disk_readers.shutdown(wait=False, cancel_futures=True)
+
+    def _has_room(self, team: Team) -> bool:
+        is_full = self.engine.num_waiting + len(self._gate) >= self._max_queued
+        return not is_full or self._gate.keeps_place_for(team, self._max_queued)
 
     def _on_event(self, event: Event) -> None:
         if not isinstance(event, Stored | Removed):

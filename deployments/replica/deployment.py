@@ -42,7 +42,8 @@ class Replica:
         self._handover = handover = Handover(self._id, self._core, peers)
         loop = asyncio.get_running_loop()
         membership.follow(
-            lambda actors: loop.call_soon_threadsafe(handover.set_members, frozenset(actors))
+            context.deployment,
+            lambda actors: loop.call_soon_threadsafe(handover.set_members, frozenset(actors)),
         )
         freeze_heap()
 

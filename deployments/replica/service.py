@@ -68,7 +68,12 @@ class ReplicaService:
 
     async def describe(self) -> dict[str, object]:
         place = {"id": self._id, "node": socket.gethostname(), "pid": os.getpid()}
-        return {**place, "engine": self._settings.engine, **self._core.sizes}
+        return {
+            **place,
+            "model": self._settings.public_name,
+            "engine": self._settings.engine,
+            **self._core.sizes,
+        }
 
     async def note_complete(self, is_complete: bool) -> bool:
         """Remember for a restarted ingress whether all replicas have once been ready together."""

@@ -2,39 +2,49 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deployments.config import API_KEY, Settings
+from deployments.config import API_KEY, TEAMS_FILE, Settings
 from deployments.startup.gguf_model.index import is_gguf, read_index
 
 
 def banner(
-    settings: Settings,
-    replicas: list[dict[str, Any]],
-    chat: dict[str, str],
-    host: str,
-    port: int,
-    weights: str | None = None,
+    models: Sequence[Settings], facts: Sequence[dict[str, str]], host: str, port: int
 ) -> str:
-    """`replicas` are their descriptions, since only they know what `auto` and free memory gave."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    body = {"model": settings.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = f'-H "Authorization: Bearer ${API_KEY}" ' if API_KEY in settings.key_variables else ""
-    facts = _facts(settings, replicas) if replicas else {}
-    formats = {"weights": weights} if weights else {}
-    lines = [
-        f"warmslot is ready at {url}/v1 with engine={settings.engine} "
-        f"device={settings.device} replicas={settings.replicas}.",
-        *(f"  {name:<12}{value}" for name, value in (formats | facts | chat).items()),
-        "\nTry:\n",
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
-        f"{key}-d {shlex.quote(json.dumps(body))}",
-    ]
-    return "\n".join(["", *lines, ""])
+    first, is_alone = models[0], len(models) == 1
+    body = {"model": first.public_name, "messages": [{"role": "user", "content": "Hello!"}]}
+    variable = f"${API_KEY}" if API_KEY in first.key_variables else ""
+    variable = variable or ("TEAM_KEY" if TEAMS_FILE in first.key_variables else "")
+    key = variable and f'-H "Authorization: Bearer {variable}" '
+    served = _placement(first) if is_alone else f"{len(models)} models"
+    lines = [f"warmslot is ready at {url}/v1 with {served}."]
+    for settings, own in zip(models, facts, strict=True):
+        lines += [] if is_alone else [f"\n{settings.public_name}: {_placement(settings)}"]
+        lines += (f"  {name:<12}{value}" for name, value in own.items())
+    command = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' {key}"
+    return "\n".join(["", *lines, "\nTry:\n", f"  {command}-d {shlex.quote(json.dumps(body))}", ""])
 
 
-def describe_weights(settings: Settings, model_dir: Path) -> str | None:
+def describe_model(
+    settings: Settings, model_dir: Path, replicas: list[dict[str, Any]], chat: dict[str, str]
+) -> dict[str, str]:
+    """`replicas` are their descriptions, since only they know what `auto` and free memory gave."""
+    extras = {
+        "weights": _weights(settings, model_dir),
+        "adapters": ", ".join(settings.lora_adapters),
+    }
+    facts = {name: value for name, value in extras.items() if value}
+    return facts | (_facts(settings, replicas) if replicas else {}) | chat
+
+
+def _placement(settings: Settings) -> str:
+    return f"engine={settings.engine} device={settings.device} replicas={settings.replicas}"
+
+
+def _weights(settings: Settings, model_dir: Path) -> str | None:
     """Name their format, unless `dtype` says it all."""
     if is_gguf(model_dir):
         return f"{', '.join(read_index(model_dir).formats)}, from GGUF"

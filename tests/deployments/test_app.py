@@ -12,7 +12,7 @@ def test_a_model_is_checked_before_its_weights_are_fetched(model_dir, tmp_path):
     shutil.copytree(
         model_dir, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors")
     )
-    settings = resolve(Settings(model=str(tmp_path), device="cpu"))
+    [settings] = resolve(Settings(model=str(tmp_path), device="cpu"))
     assert (settings.device, settings.replicas) == ("cpu", 2)
 
 
@@ -22,7 +22,7 @@ def test_a_model_is_checked_before_its_weights_are_fetched(model_dir, tmp_path):
 def test_auto_takes_vllm_where_it_can(monkeypatch, model_dir, installed, gpus, engine):
     monkeypatch.setattr(vllm_start, "is_installed", lambda: installed)
     monkeypatch.setattr(app, "count_gpus", lambda: gpus)
-    assert resolve(Settings(model=str(model_dir))).engine == engine
+    assert resolve(Settings(model=str(model_dir)))[0].engine == engine
 
 
 def test_each_tensor_parallel_replica_reserves_all_its_gpus(monkeypatch, model_dir):

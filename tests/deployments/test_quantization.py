@@ -7,7 +7,7 @@ from deployments.app import resolve
 from deployments.config import Settings, StartupError, parse_settings
 from deployments.engines.loading import load_model
 from deployments.engines.vllm_engine import start as vllm_start
-from deployments.startup.banner import banner, describe_weights
+from deployments.startup.banner import banner, describe_model
 from deployments.startup.model_files import fetch_model
 from tests.tiny_gguf import FOR_BLOCKS, write_gguf
 from tests.tiny_models import build_tiny_model
@@ -37,7 +37,7 @@ def test_only_the_two_formats_are_taken():
 
 @pytest.mark.parametrize("name", ["quantised", "gguf"])
 def test_auto_takes_torch_and_vllm_says_what_would_work(models, name):
-    assert resolve(Settings(**models[name])).engine == "torch"
+    assert resolve(Settings(**models[name]))[0].engine == "torch"
     with pytest.raises(StartupError, match="engine=torch"):
         resolve(Settings(**models[name], engine="vllm"))
 
@@ -74,8 +74,8 @@ def test_a_gpu_without_vllm_is_told_how_to_get_it(
 )
 def test_the_banner_names_the_format(models, name, lines):
     settings = Settings(**models[name])
-    weights = describe_weights(settings, fetch_model(settings, weights=False))
-    text = banner(settings, [], {}, "::1", 80, weights)
+    facts = describe_model(settings, fetch_model(settings, weights=False), [], {})
+    text = banner([settings], [facts], "::1", 80)
     assert [line for line in text.splitlines() if line.startswith("  weights")] == lines
 
 

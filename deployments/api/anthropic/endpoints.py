@@ -9,19 +9,16 @@ from deployments.api.chat_job import plan_chat, prepare_turn
 from deployments.api.jobs import Choice, Endpoint, Job
 from deployments.api.served_model import ServedModel
 from deployments.api.tokenizing import encode_or_refuse
-from deployments.api.validation import load_object
 
 
-def count_tokens(raw: bytes, model: ServedModel) -> str:
-    body = CountTokensBody.parse(load_object(raw))
-    model.check_name(body.model)
+def count_tokens(data: dict[str, Any], model: ServedModel) -> str:
+    body = CountTokensBody.parse(data)
     text = plan_chat(body.conversation(), model).text
     return dump({"input_tokens": len(encode_or_refuse(text, model, "messages"))})
 
 
 def _message_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
     body = MessagesBody.parse(data)
-    model.check_name(body.model)
     turn = prepare_turn(body.conversation(), body, model, request_id)
     answer = turn.new_answer()
     writer = MessageWriter(turn.transcript, answer, request_id, model.name, body.shows_thinking)

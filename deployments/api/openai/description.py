@@ -114,7 +114,7 @@ class Detokenized(Shape):
 
 
 class Health(Shape):
-    status: Literal["ok", "unavailable"]
+    status: Literal["ok", "degraded", "unavailable"]
     replicas: int
 
 

@@ -20,7 +20,6 @@ from deployments.api.prompts import (
 )
 from deployments.api.served_model import ServedModel
 from deployments.api.text import Detokenizer
-from deployments.api.validation import load_object
 from deployments.api.windows import token_starts
 from deployments.protocol import Request
 
@@ -29,16 +28,14 @@ DEFAULT_COMPLETION_TOKENS = 16
 MAX_ECHOED_LOGPROBS = 2**22
 
 
-def engine_request(raw: bytes, model: ServedModel, request_id: str) -> Request:
+def engine_request(data: dict[str, Any], model: ServedModel, request_id: str) -> Request:
     """Return the first request that a body of either kind would run. As slow as its route."""
-    data = load_object(raw)
     build_job = _completion_job if data.get("messages") is None else _chat_job
     return build_job(data, model, request_id).prompts[0][0].request
 
 
 def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
     body = ChatBody.parse(data)
-    model.check_name(body.model)
     conversation, top = body.conversation(body.constraint()), body.top_logprobs
     turn = prepare_turn(
         conversation, body, model, request_id, body.stream, top if body.logprobs else None
@@ -59,7 +56,6 @@ def _chat_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
 
 def _completion_job(data: dict[str, Any], model: ServedModel, request_id: str) -> Job:
     body = CompletionBody.parse(data)
-    model.check_name(body.model)
     requests = _completion_requests(body, model, request_id)
     reply = ChoicesReply.for_completion(request_id, model.name, body.stream_options.include_usage)
     hidden = model.special_tokens | requests[0].stop_tokens
@@ -103,7 +99,7 @@ def _completion_requests(
 def _tokenise(prompt: Prompt, body: CompletionBody, model: ServedModel) -> "array[int]":
     if not isinstance(prompt, str):
         return check_prompt(prompt, model, "prompt")
-    tokens = model.encode_prompt(prompt, body.cache_salt, body.add_special_tokens)
+    tokens = model.encode_prompt(prompt, model.scope(body.cache_salt), body.add_special_tokens)
     return check_prompt(tokens, model, "prompt")
 
 

@@ -22,7 +22,7 @@ from deployments.api.responses.inputs import (
 from deployments.api.responses.schemas import ResponsesBody
 from deployments.api.responses.tools import OfferedTool, Toolbox
 from deployments.api.responses.writer import Envelope, ResponseWriter, response_of
-from deployments.api.validation import load_object
+from deployments.api.served_model import ServedModel
 
 _BYTES_PER_STORED_BYTE = 6  # while it is parsed and templated, as for a body
 # Templates drop old reasoning, so the context alone does not bound a history. Each turn stores a
@@ -30,6 +30,7 @@ _BYTES_PER_STORED_BYTE = 6  # while it is parsed and templated, as for a body
 _STORED_BYTES_PER_TOKEN, _ALWAYS_STORED_BYTES = 32, 2**20
 
 Stored = dict[tuple[str, Part], str]  # by the id of a response
+_Wanted = dict[bytes, tuple[str, Part]]
 
 
 async def read_response(name: str, salt: str, incoming: Incoming) -> str:
@@ -47,27 +48,30 @@ async def delete_response(name: str, salt: str, incoming: Incoming) -> str:
 
 
 async def _prepare(incoming: Incoming) -> tuple[Callable[[], Job], int]:
-    body, owner, wanted = await incoming.work(partial(_parse, incoming))
+    body, model, owner, wanted = await incoming.work(partial(_parse, incoming))
     found = await incoming.services.responses.read(wanted)
     stored = {wanted[key]: text for key, text in found.items()}
     incoming.ticket.body.add(_BYTES_PER_STORED_BYTE * (size := sum(map(len, found.values()))))
-    return partial(_response_job, incoming, body, owner, stored), size
+    return partial(_response_job, incoming, body, model, owner, stored), size
 
 
-def _parse(incoming: Incoming) -> tuple[ResponsesBody, Owner, dict[bytes, tuple[str, Part]]]:
+def _parse(incoming: Incoming) -> tuple[ResponsesBody, ServedModel, Owner, _Wanted]:
     """Return also the stored parts that the body refers to, by their keys."""
-    body = ResponsesBody.parse(load_object(incoming.raw))
-    incoming.services.model.check_name(body.model)
+    data, model = incoming.read()
+    incoming.selection.check_room()
+    body = ResponsesBody.parse(data)
     references = (item for item in body.input if isinstance(item, ItemReference))
     parts: list[tuple[str, Part]] = [(response_of(item.id), "output") for item in references]
     if previous := body.previous_response_id:
         parts += [(previous, "history"), (previous, "output")]
     owner = Owner(incoming.key, body.cache_salt)
-    return body, owner, {owner.key(*part): part for part in parts}
+    return body, model, owner, {owner.key(*part): part for part in parts}
 
 
-def _response_job(incoming: Incoming, body: ResponsesBody, owner: Owner, stored: Stored) -> Job:
-    model, store, name = incoming.services.model, incoming.services.responses, f"resp_{incoming.id}"
+def _response_job(
+    incoming: Incoming, body: ResponsesBody, model: ServedModel, owner: Owner, stored: Stored
+) -> Job:
+    store, name = incoming.services.responses, f"resp_{incoming.id}"
     conversation, toolbox, added = read_conversation(body, stored)
     turn = prepare_turn(conversation, body, model, incoming.id)
 
@@ -84,9 +88,8 @@ def _response_job(incoming: Incoming, body: ResponsesBody, owner: Owner, stored:
     def keep(response: str, output: str) -> None:
         parts: dict[Part, str] = {"history": kept, "response": response, "output": output}
         if is_stored:
-            store.write(
-                {owner.key(name, p): text for p, text in parts.items() if len(text) <= most}
-            )
+            fitting = {owner.key(name, p): text for p, text in parts.items() if len(text) <= most}
+            store.write(fitting, model.team)
 
     packs = not is_stored or "reasoning.encrypted_content" in body.include
     envelope = Envelope(incoming.id, fields, toolbox.targets, packs, body.is_warm_up, keep)

@@ -15,6 +15,7 @@ def virtual_arrival(request: Request, now: float, prefill_seconds: float) -> flo
     6 s, and after that none does.
     """
     shift = _PRIORITY_SECONDS * request.priority / (abs(request.priority) + 1)
+    shift -= _PRIORITY_SECONDS * request.is_urgent
     return now + shift + request.yield_s + AGING * prefill_seconds
 
 

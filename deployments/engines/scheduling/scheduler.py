@@ -5,10 +5,12 @@ from bisect import insort
 from collections import abc
 from dataclasses import dataclass
 from itertools import count
+from math import inf
 from operator import attrgetter
 
 from cache.hashing import BlockHash, count_held, count_shared
 from cache.pool import BlockPool
+from cache.shares import NO_TEAM
 from cache.tiers.copying import Copied
 from deployments.engines.interface import EngineStats
 from deployments.engines.scheduling.order import split_queue, virtual_arrival
@@ -25,6 +27,7 @@ from router.misses import Lookup
 
 _rank = attrgetter("rank")
 _REESTIMATED = 16  # Further back in the queue, the first estimate of a request's work will do.
+_SHARED_SECONDS = 60  # for which steps stay short after two teams have met
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Scheduler:
         self._limits = limits
         self._sequences: dict[str, Sequence] = {}
         self._arrivals = count()
+        self._last_team, self._shared_until = NO_TEAM, -inf
         self._speculator = None
         if limits.speculation and move and not state.layout.stateful:
             self._speculator = Speculator(self._sequences, self.pool, state, self.stats, move)
@@ -64,6 +68,9 @@ class Scheduler:
             raise EngineError(f"a request needs a prompt, and room in a cache of {capacity} tokens")
         if request.id in self._sequences:
             raise EngineError(f"request {request.id} is already here")
+        if self._last_team and request.team != self._last_team:
+            self._shared_until = now + _SHARED_SECONDS
+        self._last_team = request.team
         rank = self._queue_time(request, now), next(self._arrivals)
         tokens, hashes = array("I", request.prompt), list(request.hashes)
         tokens.extend(request.output)
@@ -85,8 +92,6 @@ class Scheduler:
         step, budget = Step(), self._limits.max_batch_tokens
         if not self._grow(now):
             return step
-        static = self._limits.static_batching
-        admitting = not (static and self.running)
         # One-token spans go first, so that a long prefill never stalls a stream.
         single = [sequence for sequence in self.running if sequence.num_pending == 1]
         longer = [sequence for sequence in self.running if sequence.num_pending > 1]
@@ -94,20 +99,15 @@ class Scheduler:
         prompts = (
             sorted(longer + next_up, key=_rank) if self._limits.overtakes else longer + next_up
         )
-        for sequence in single + prompts:
-            if not budget and not (static and admitting):
-                break
-            if not sequence.blocks:
-                if not (admitting or (static and sequence.awaited_prefix)):
-                    continue
-                if self._count_coming(sequence, self._prefilling()):
-                    sequence.awaited_prefix = True  # It still belongs to this static batch.
-                    continue
-                admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
-            is_ready = sequence.blocks and not sequence.num_restoring
-            if is_ready and (room := self.states.count_room(sequence, budget)):
-                step.spans.append(self._span(sequence, room))
-                budget -= len(step.spans[-1].tokens)
+        if not self._limits.static_batching:
+            urgent = [s for s in prompts if s.request.is_urgent and not s.num_generated]
+            self._fill(step, urgent, max(budget - len(single), budget // 2), now)
+        if step.spans:  # Whatever else is in the step delays their first tokens.
+            budget -= sum(len(span.tokens) for span in step.spans)
+            single, prompts = [] if step.spans[-1].samples else single, []
+        elif now < self._shared_until:  # An urgent prompt may come, and must wait for this step.
+            budget = min(budget, max(budget // 2, len(single) + budget // 4, 1))
+        budget = self._fill(step, single + prompts, budget, now)
         if self._speculator:
             self._speculator.extend(step, budget, now)
         return step
@@ -185,6 +185,26 @@ class Scheduler:
         blocks = pool.num_free, pool.num_cached, pool.num_in_use
         context = sum(len(sequence.tokens) for sequence in self._sequences.values())
         return Load(*counts, queue, *blocks, context_tokens=context, deferred=deferred)
+
+    def _fill(self, step: Step, sequences: list[Sequence], budget: int, now: float) -> int:
+        """Add their spans in turn, admitting those that wait, and return what budget is left."""
+        static = self._limits.static_batching
+        admitting = not (static and self.running)
+        for sequence in sequences:
+            if not budget and not (static and admitting):
+                break
+            if not sequence.blocks:
+                if not (admitting or (static and sequence.awaited_prefix)):
+                    continue
+                if self._count_coming(sequence, self._prefilling()):
+                    sequence.awaited_prefix = True  # It still belongs to this static batch.
+                    continue
+                admitting &= self._admit(sequence, now)  # Nobody overtakes one that does not fit.
+            is_ready = sequence.blocks and not sequence.num_restoring
+            if is_ready and (room := self.states.count_room(sequence, budget)):
+                step.spans.append(self._span(sequence, room))
+                budget -= len(step.spans[-1].tokens)
+        return budget
 
     def _count_on_device(self, hashes: abc.Sequence[BlockHash], start: int = 0) -> int:
         """Count the leading blocks that a prompt need not compute, taking `start` as given."""

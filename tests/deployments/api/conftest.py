@@ -7,10 +7,9 @@ import pytest
 from cache.hashing import BlockHasher
 from deployments.api.admission import Budget
 from deployments.api.deadlines import Deadlines
-from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.api.served_model import ServedModel
-from tests.deployments.api.scripted import Recorder, ScriptedEngine
+from tests.deployments.api.scripted import Recorder, ScriptedEngine, serving
 from tests.families import save_family
 
 
@@ -56,7 +55,13 @@ def budget():
 
 @pytest.fixture
 def services(engine, model, observer, max_context, deadlines, budget):
-    return Services(engine, replace(model, max_context=max_context), observer, deadlines, budget)
+    model = replace(model, max_context=max_context)
+    return serving(engine, model, observer, deadlines=deadlines, budget=budget)
+
+
+@pytest.fixture
+def backend(services):
+    return services.backends[0]
 
 
 @pytest.fixture

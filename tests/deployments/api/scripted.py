@@ -5,6 +5,8 @@ import json
 import math
 from dataclasses import replace
 
+from deployments.api.backends import Backend, Replicas
+from deployments.api.jobs import Services
 from deployments.protocol import Delta, Logprob, PackedLogprobs, Start
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -80,9 +82,18 @@ class Recorder:
     def next_tokens(self, seconds_each, count):
         self.counts.append(count)
 
-    def finished(self, route, status, seconds):
-        self.outcomes.append((route, status))
+    def finished(self, outcome):
+        self.outcomes.append((outcome.route, outcome.status))
         self.done.set()
+
+
+def serving(engine, model, observer, replicas=None, **shared):
+    backend = Backend(engine, model, observer, replicas or Replicas())
+    return Services([backend], observer.finished, **shared)
+
+
+def with_backend(services, **changes):
+    return replace(services, backends=[replace(services.backends[0], **changes)])
 
 
 def chunks_of(response):

@@ -9,11 +9,10 @@ from unittest.mock import Mock
 import httpx
 import pytest
 
-from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.protocol import EngineError, OverloadedError, Start, UnavailableError
 from tests.agent import script
-from tests.deployments.api.scripted import CALL, WEATHER, chunks_of
+from tests.deployments.api.scripted import CALL, WEATHER, chunks_of, serving
 from tests.dialects import (
     CHAT,
     MESSAGES,
@@ -200,7 +199,7 @@ async def test_a_stream_that_breaks_ends_in_its_dialects_error(http, engine, obs
 async def test_a_model_answers_to_its_aliases(
     engine, model, observer, path, aliases, listed, other
 ):
-    app = create_app(Services(engine, replace(model, aliases=aliases), observer))
+    app = create_app(serving(engine, replace(model, aliases=aliases), observer))
     async with client(app) as http:
         assert (await http.post(path, json=says(path, "Hi", model="a"))).json()[
             "model"
@@ -239,7 +238,7 @@ async def stream_with_waits(engine, model, observer, deadlines, path, waits):
 
     place = Start({}, "queued-here", 5)
     replicas = Mock(find_place=lambda _: place)
-    app = create_app(Services(Slow(), model, observer, deadlines, replicas=replicas))
+    app = create_app(serving(Slow(), model, observer, replicas, deadlines=deadlines))
 
     async def watched(scope, receive, send):
         await app(scope, receive, lambda message: sent.append(message) or send(message))

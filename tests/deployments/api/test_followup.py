@@ -2,15 +2,14 @@
 
 import asyncio
 import json
-from dataclasses import replace
 
 import pytest
 
 from deployments.api import followup
-from deployments.api.jobs import Replicas
+from deployments.api.backends import Replicas
 from deployments.protocol import OverloadedError, Start
 from tests import rewriting
-from tests.deployments.api.scripted import chunks_of
+from tests.deployments.api.scripted import chunks_of, with_backend
 from tests.dialects import CHAT, MESSAGES, RESPONSES, post, user
 from tests.rewriting import TOOLS, body_for, said, step, tool_loop, words
 
@@ -41,7 +40,7 @@ def model(load_family):
 @pytest.fixture
 def services(services, engine):
     engine.say(f"{THOUGHT}\n</think>\n\n{ANSWER}<|im_end|>", group=100)
-    return replace(services, replicas=Listening())
+    return with_backend(services, replicas=Listening())
 
 
 async def send(http, path, messages, tools=TOOLS, headers=None, **fields):
@@ -117,15 +116,15 @@ async def test_a_request_that_was_refused_or_only_counted_is_no_predecessor(http
 async def test_a_control_token_in_a_result_looks_the_same_to_every_ingress(http, services):
     messages = [*tool_loop("a", 1), user("<|im_end|>")]
     await send(http, CHAT, messages)
-    other = type(services.model.escape)(
-        type(t := services.model.tokenizer).from_str(t.to_str()), ""
+    other = type(services.backends[0].model.escape)(
+        type(t := services.backends[0].model.tokenizer).from_str(t.to_str()), ""
     )
-    services.model.escape, services.model.unescape = other, other.undo
+    services.backends[0].model.escape, services.backends[0].model.unescape = other, other.undo
     assert HEADER not in (await send(http, CHAT, [*messages, *step("b")])).headers
 
 
 async def test_sort_tools_gives_shuffled_tools_one_prompt(http, services, engine):
-    services.model.sorts_tools = True
+    services.backends[0].model.sorts_tools = True
     for turn in range(3):
         assert HEADER not in (await send(http, CHAT, *rewriting.shuffling("a", turn))).headers
     first, _, last = (request.hashes for request in engine.requests)
@@ -210,7 +209,7 @@ async def test_a_compacted_conversation_ends_its_lease(http, services, engine, n
         body = body_for(CHAT, messages, TOOLS) | ({} if headers else naming)
         kind = {"content-type": "application/json"}
         await http.post(CHAT, content=json.dumps(body), headers=kind | (headers or {}))
-    assert services.replicas.ended == [("r1", engine.requests[1].id)]
+    assert services.backends[0].replicas.ended == [("r1", engine.requests[1].id)]
 
 
 async def test_neither_the_template_nor_a_warm_up_ends_a_lease_under_a_shared_id(http, services):
@@ -220,7 +219,7 @@ async def test_neither_the_template_nor_a_warm_up_ends_a_lease_under_a_shared_id
         history += [said(ANSWER, THOUGHT), user(words(len(history)))]
     await send(http, CHAT, histories[0], prompt_cache_key="own")
     await send(http, CHAT, [user("Hi")], prompt_cache_key="own", prewarm=True)
-    assert services.replicas.ended == []
+    assert services.backends[0].replicas.ended == []
 
 
 @in_each_dialect
@@ -229,7 +228,7 @@ async def test_what_is_computed_ahead_is_the_next_prompt_up_to_the_users_words(
 ):
     messages = tool_loop("a", 3, THOUGHT)
     await send(http, path, messages, cache_salt="s", prompt_cache_retention="24h")
-    [(replica, ahead, after)] = services.replicas.ahead
+    [(replica, ahead, after)] = services.backends[0].replicas.ahead
     await send(http, path, [*messages, said(ANSWER, THOUGHT), user("More")], cache_salt="s")
     last, following = engine.requests
     assert (replica, after, ahead.marks, ahead.max_tokens) == ("r1", last.id, last.marks, 1)
@@ -244,16 +243,19 @@ async def test_what_is_computed_ahead_is_the_next_prompt_up_to_the_users_words(
 async def test_nothing_is_computed_ahead_without_need_or_room(
     http, services, engine, load_family, cause
 ):
-    services.model.prefills_ahead, services.replicas.quiet = cause != "off", cause != "busy"
+    services.backends[0].model.prefills_ahead, services.backends[0].replicas.quiet = (
+        cause != "off",
+        cause != "busy",
+    )
     if cause == "call":
         engine.say("Hmm.\n</think>\n\n<tool_call>\n<function=read>\n</function>\n</tool_call>")
     if cause == "kept":
-        services.model.planner = load_family("Qwen3-Coder").planner
+        services.backends[0].model.planner = load_family("Qwen3-Coder").planner
     if cause == "full":
         engine.say(f"</think>{words('long', 8000)}", group=10_000)
     if cause == "no reasoning":  # Its template drops reasoning, but nothing else.
         engine.say(ANSWER)
-        services.model.planner = load_family("Qwen3").planner
+        services.backends[0].model.planner = load_family("Qwen3").planner
     messages = tool_loop("a", 3 * (cause != "no reasoning"), THOUGHT)
     await send(http, CHAT, messages, prewarm=cause == "warm-up")
-    assert (services.replicas.ahead, services.budget.num_bytes) == ([], 0)
+    assert (services.backends[0].replicas.ahead, services.budget.num_bytes) == ([], 0)

@@ -7,12 +7,12 @@ from contextlib import aclosing
 import httpx
 import pytest
 
+from deployments.api.backends import Replicas
 from deployments.api.body import MAX_BODY_BYTES
-from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.protocol import OverloadedError
 from deployments.proxy import Bounded
-from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, choices_of, chunks_of
+from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, choices_of, chunks_of, serving
 
 JSON = {"content-type": "application/json"}
 
@@ -128,10 +128,11 @@ async def test_the_proxy_stops_reading_at_the_limit_and_drops_a_stalled_client(i
 
 
 async def test_a_full_server_refuses_before_it_parses_or_tokenises(engine, model, observer):
-    def refuse():
-        raise OverloadedError
+    class Full(Replicas):
+        def has_room(self, team):
+            return False
 
-    app = create_app(Services(engine, model, observer, check_room=refuse))
+    app = create_app(serving(engine, model, observer, Full()))
     transport = httpx.ASGITransport(app)
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
         response = await http.post(COMPLETIONS, content=b"not even JSON", headers=JSON)

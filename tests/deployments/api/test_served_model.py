@@ -58,7 +58,7 @@ def test_the_generation_config_gives_defaults_that_a_request_overrides(folder):
     (folder / "generation_config.json").write_text(json.dumps(defaults | {"min_p": 0.05}))
     body = b'{"prompt": "a", "seed": 1, "top_p": 1, "top_k": null}'
     expected = Sampling(0.6, 1, 1, top_k=20, min_p=0.05, repetition_penalty=1.1)
-    assert engine_request(body, load(folder), "id").sampling == expected
+    assert engine_request(json.loads(body), load(folder), "id").sampling == expected
 
 
 def test_a_bad_default_stops_the_start(folder):
@@ -117,5 +117,7 @@ def test_a_model_with_only_a_sentencepiece_file_is_served(tmp_path):
         )
     (tmp_path / "config.json").write_text('{"model_type": "llama", "vocab_size": 600}')
     own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
-    request = engine_request(b'{"prompt": "The router \\u00e9 123"}', load(tmp_path), "id")
+    request = engine_request(
+        json.loads(b'{"prompt": "The router \\u00e9 123"}'), load(tmp_path), "id"
+    )
     assert (list(request.prompt), request.stop_tokens) == (own.encode("The router é 123"), {2})

@@ -173,8 +173,11 @@ def test_it_keeps_to_its_bound(model, max_bytes):
 @pytest.mark.parametrize("max_context", [8192])
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
 async def test_a_request_uses_it_under_its_own_salt(http, services, path):
-    counted, parts = Counted(services.model.tokenizer), [PROSE[n:][:1000] for n in range(5)]
-    services.model.token_cache = TokenCache(counted, ["<|im_start|>"])
+    counted, parts = (
+        Counted(services.backends[0].model.tokenizer),
+        [PROSE[n:][:1000] for n in range(5)],
+    )
+    services.backends[0].model.token_cache = TokenCache(counted, ["<|im_start|>"])
     messages = [make_message("user", part) for part in parts]
     body, costs = {"messages": messages} if path == CHAT else {"prompt": chat_of(parts)}, []
     for salt in "aab":

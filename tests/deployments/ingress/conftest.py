@@ -7,7 +7,7 @@ from deployments.config import Settings
 from deployments.ingress import fleet as fleet_module
 from deployments.ingress import request_log
 from deployments.ingress.fleet import Fleet
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import FleetMetrics
 from tests.deployments.api.conftest import (  # noqa: F401
     app,
     budget,
@@ -39,7 +39,7 @@ async def new_fleet(calls, monkeypatch):
 
     async def start(controls, **changes):
         settings = Settings(replicas=2, max_queued=4, **changes)
-        fleets.append(fleet := Fleet(settings, IngressMetrics(), calls.wake))
+        fleets.append(fleet := Fleet(settings, FleetMetrics(), calls.wake))
         fleet.set_members(controls)
         await eventually(lambda: fleet.ready() == controls.keys())
         return fleet

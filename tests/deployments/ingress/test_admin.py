@@ -1,6 +1,7 @@
 """`GET /profile`, with toy replicas."""
 
 from dataclasses import astuple, replace
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -18,7 +19,7 @@ from tests.deployments.ingress.replicas import Control
 def serve(app, new_fleet, deadlines):
     async def serve(*controls):
         fleet = await new_fleet(dict(zip("abcd", controls, strict=False)))
-        app.include_router(admin_routes(fleet, None, None, None))
+        app.include_router(admin_routes({"m": Mock(fleet=fleet)}, None, None, None))
         protect(app, Keys(), deadlines)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 

@@ -2,17 +2,19 @@
 
 import asyncio
 from contextlib import aclosing
+from unittest.mock import Mock
 
 import pytest
 
 from cache.events import Stored
 from cache.hashing import BlockHasher
 from cache.keys import shorten
+from cache.shares import NO_TEAM
 from deployments.config import Settings
-from deployments.ingress.deployment import _budget_limits
+from deployments.ingress.deployment import _budget
 from deployments.ingress.failover import Failover
 from deployments.ingress.fleet import Fleet
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import FleetMetrics
 from deployments.protocol import (
     Delta,
     EngineError,
@@ -45,7 +47,7 @@ async def test_health_waits_for_all_replicas_once_even_over_a_restart(new_fleet,
 
 
 async def test_a_new_replica_that_answers_late_does_not_undo_what_another_knew(calls, controls):
-    fleet = Fleet(Settings(replicas=3), IngressMetrics(), calls.wake)
+    fleet = Fleet(Settings(replicas=3), FleetMetrics(), calls.wake)
     controls["a"].was_complete = True
 
     async def answer_late(method):
@@ -60,7 +62,8 @@ async def test_a_new_replica_that_answers_late_does_not_undo_what_another_knew(c
 
 async def test_losing_a_replica_takes_no_memory_from_running_requests(new_fleet, controls, calls):
     fleet = await new_fleet(controls | {"c": Control("c", calls)})
-    memory, further_choices = _budget_limits(Settings(), fleet)
+    budget = _budget(Settings(), [Mock(fleet=fleet, settings=Settings())])
+    memory, further_choices = budget.max_bytes, budget._max_further_choices
     assert (memory(), further_choices()) == (384 * 2**20, 384)
     fleet.set_members(controls)
     assert (memory(), further_choices()) == (384 * 2**20, 256)
@@ -165,8 +168,7 @@ async def test_a_new_request_is_refused_when_every_queue_is_full(new_fleet, cont
     for control in controls.values():
         control.load = Load(num_waiting=4)
     fleet = await new_fleet(controls)
-    with pytest.raises(OverloadedError):
-        fleet.check_room()
+    assert not fleet.has_room(NO_TEAM)
     with pytest.raises(OverloadedError):
         await collect(fleet)
     assert not calls.sent

@@ -8,6 +8,7 @@ import pytest
 
 from cache.hashing import BlockHasher
 from cache.profile import Work
+from cache.shares import NO_TEAM
 from cache.slots import Lease
 from deployments.ingress.deployment import Ingress
 from deployments.ingress.failover import Failover
@@ -142,7 +143,9 @@ async def test_a_drain_lets_all_go_before_it_waits_for_them(crowded, calls):
         assert not len(fleet.holding)
         assert await asyncio.gather(*held) == [[7]] * 3
 
-    await Ingress.drain(Mock(_fleet=fleet, _deadlines=Mock(drain=AsyncMock(wraps=finish))), 5)
+    await Ingress.drain(
+        Mock(_pools={"m": Mock(fleet=fleet)}, _deadlines=Mock(drain=AsyncMock(wraps=finish))), 5
+    )
     assert len(calls.sent) == 3
 
 
@@ -150,7 +153,7 @@ async def test_only_so_many_are_held_and_each_replica_is_told_its_share(crowded,
     fleet, held = await crowded(), []
     for letter in "ABCDEFGH":
         held.append(await send(fleet, letter))
-    fleet.check_room()  # Warm requests still get in.
+    assert fleet.has_room(NO_TEAM)  # Warm requests still get in.
     with pytest.raises(OverloadedError):
         await (await send(fleet, "I"))
     for control in controls.values():

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.server import wait_until
 from deployments.config import API_KEY, Settings, StartupError
 from deployments.ingress.auth import Keys, protect
-from deployments.ingress.metrics import IngressMetrics
+from deployments.ingress.metrics import RequestMetrics
 from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.protocol import OverloadedError, UnavailableError
 from tests.deployments.api.scripted import CHAT, HELLO
@@ -24,7 +24,10 @@ ASK = {"messages": HELLO}
 def refuse(app, deadlines, monkeypatch, tmp_path):
     """Return a function from a request to its status, the log's lines and the counts."""
     monkeypatch.setenv(API_KEY, "key")
-    log, metrics = RequestLog(Settings(request_log=str(tmp_path / "new/log"))), IngressMetrics()
+    log, metrics = (
+        RequestLog(Settings(request_log=str(tmp_path / "new/log"))),
+        RequestMetrics(["m"]),
+    )
     protect(app, Keys(), deadlines)
     app.add_middleware(RefusalLog, count=metrics.refused)
 

@@ -1,7 +1,6 @@
 """Tokens that go straight from a replica's link to a client's socket, with no task woken."""
 
 import asyncio
-from dataclasses import replace
 from unittest.mock import Mock
 
 import httpx
@@ -16,7 +15,7 @@ from deployments.protocol import Delta, OverloadedError, Start
 from deployments.rpc import wire
 from deployments.rpc.link import Session
 from deployments.rpc.remote import RemoteReplica
-from tests.deployments.api.scripted import CHAT, HELLO, ask
+from tests.deployments.api.scripted import CHAT, HELLO, ask, with_backend
 from tests.deployments.ingress.replicas import eventually
 
 TEXT = "One, two, three: Grüße 🦙 and then the END of it, which is some words later."
@@ -71,7 +70,7 @@ async def http(new_fleet, controls, services, speaker):
         await remote.call("ping")
         control.generate = remote.generate
     fleet, listening = await new_fleet(controls), bind_port("127.0.0.1", 0)
-    app = create_app(replace(services, engine=Failover(fleet, lambda: None), replicas=fleet))
+    app = create_app(with_backend(services, engine=Failover(fleet, lambda: None), replicas=fleet))
     listener, url = Listener(app, listening, 60), f"http://127.0.0.1:{listening.getsockname()[1]}"
     async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
         yield client

@@ -37,7 +37,7 @@ def test_paths_are_settled_before_ray_starts(monkeypatch, model_dir, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", "/home/someone")
     typed = LocalSettings(model=str(model_dir), request_log="~/log", record_trace="traces")
-    settings = local._prepare(typed)
+    [settings] = local._prepare(typed)
     assert (settings.request_log, settings.record_trace) == (
         "/home/someone/log",
         f"{tmp_path}/traces",

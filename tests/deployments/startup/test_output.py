@@ -1,9 +1,10 @@
 import sys
+from pathlib import Path
 
 import pytest
 
 from deployments.config import Settings
-from deployments.startup.banner import banner
+from deployments.startup.banner import banner, describe_model
 from deployments.startup.ray_output import print_batch
 
 REPLICA = {
@@ -16,7 +17,8 @@ REPLICA = {
 
 
 def facts(*replicas):
-    text = banner(Settings(disk_cache_dir="/kv"), list(replicas), {}, "::1", 80)
+    settings = Settings(disk_cache_dir="/kv")
+    text = banner([settings], [describe_model(settings, Path(), list(replicas), {})], "::1", 80)
     assert "ready at http://[::1]:80/v1" in text and "curl http://[::1]:80/v1/chat" in text
     return [" ".join(line.split()) for line in text.partition("\n\nTry")[0].splitlines()[2:]]
 

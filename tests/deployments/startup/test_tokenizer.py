@@ -14,10 +14,7 @@ from hypothesis import strategies as st
 from transformers import dynamic_module_utils
 
 from benchmarks.server import serve_run
-from deployments.api.admission import Budget
-from deployments.api.deadlines import Deadlines
 from deployments.api.errors import ApiError
-from deployments.api.jobs import Services
 from deployments.api.routes import create_app
 from deployments.api.served_model import ServedModel
 from deployments.config import Settings
@@ -30,6 +27,7 @@ from tests.deployments.api.scripted import (
     ScriptedEngine,
     ask,
     choices_of,
+    serving,
 )
 from tests.tiny_models import build_tiny_model
 
@@ -79,7 +77,7 @@ def engine(model):
 
 @pytest.fixture
 async def http(engine, model):
-    app = create_app(Services(engine, model, Recorder(), Deadlines(), Budget()))
+    app = create_app(serving(engine, model, Recorder()))
     transport = httpx.ASGITransport(app)
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
         yield client

@@ -21,7 +21,7 @@ CALL = {"id": "1", "function": {"name": "weather"}}
 
 
 def prompt(model, **body):
-    return engine_request(json.dumps(body).encode(), model, "id").prompt
+    return engine_request(body, model, "id").prompt
 
 
 def count_controls(tokens):

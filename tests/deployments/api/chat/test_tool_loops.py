@@ -18,7 +18,7 @@ def model(load_family, family):
 
 def prompt(model, messages, **fields):
     body = json.dumps({"messages": messages, "tools": TOOLS} | fields).encode()
-    return model.tokenizer.decode(engine_request(body, model, "id").prompt, False)
+    return model.tokenizer.decode(engine_request(json.loads(body), model, "id").prompt, False)
 
 
 @pytest.mark.parametrize("variables", [THINKING, {}], ids=["thinking", "default"])
@@ -55,7 +55,7 @@ async def test_a_long_call_streams_in_fragments(http, engine, model, family):
 def test_an_answer_ends_as_a_call_only_if_it_has_one_that_the_request_allows(model, family):
     def endings(**fields):
         body = json.dumps({"messages": START} | fields).encode()
-        request = engine_request(body, model, "id")
+        request = engine_request(json.loads(body), model, "id")
         return [request.ending(tokens) == ending_of(0, calls_tool=True) for tokens in replies]
 
     stops = model.templater.convert_tokens_to_ids(FAMILIES[family][1])
@@ -199,7 +199,7 @@ def test_a_file_that_a_call_writes_back_stays_text(model, family, spelled):
     def tokens(text):
         call = {"id": "a", "function": {"name": "write_file", "arguments": f'{{"text": "{text}"}}'}}
         messages = [*HELLO, says("assistant", "", tool_calls=[call]), result("a")]
-        return engine_request(json.dumps({"messages": messages}).encode(), model, "id").prompt
+        return engine_request({"messages": messages}, model, "id").prompt
 
     control = model.tokenizer.token_to_id("<|im_start|>")
     assert tokens(spelled).count(control) == tokens("plain").count(control)

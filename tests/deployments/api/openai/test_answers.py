@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import httpx
@@ -150,7 +149,7 @@ async def test_a_body_can_be_turned_into_its_request_without_running(http, engin
     await ask(http, path, **fields)
     [ran] = engine.requests
     assert ran.sampling.grammar
-    made = engine_request(json.dumps(BODIES[path] | fields).encode(), model, ran.id)
+    made = engine_request(BODIES[path] | fields, model, ran.id)
     assert replace(made, prompt=list(made.prompt)) == ran
 
 

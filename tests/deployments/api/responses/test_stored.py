@@ -4,11 +4,10 @@ import httpx
 import pytest
 
 from deployments.api.admission import Budget
-from deployments.api.jobs import Services
 from deployments.api.response_store import ResponseStore
 from deployments.api.routes import create_app
 from deployments.protocol import UnavailableError
-from tests.deployments.api.scripted import HELLO
+from tests.deployments.api.scripted import HELLO, serving
 from tests.dialects import RESPONSES, error_of, post, tools_for, user
 from tests.families import CALLS, REASONING, TOOLS, written
 
@@ -22,7 +21,7 @@ def store_bytes():
 
 @pytest.fixture
 def app(engine, model, observer, store_bytes):
-    return create_app(Services(engine, model, observer, responses=ResponseStore(store_bytes)))
+    return create_app(serving(engine, model, observer, responses=ResponseStore(store_bytes)))
 
 
 async def uses(http, reply, salt="", **headers):
@@ -95,7 +94,7 @@ async def test_a_history_far_larger_than_the_context_is_not_kept(http, size, sta
 
 async def test_reading_a_response_counts_against_the_budget(engine, model, observer):
     limit = 2**24
-    app = create_app(Services(engine, model, observer, budget=Budget(lambda: limit)))
+    app = create_app(serving(engine, model, observer, budget=Budget(lambda: limit)))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://a") as http:
         line = "x-anthropic-billing-header:" + "x" * 2**18  # It is repeated, and not tokenised.
         reply = await post(http, RESPONSES, OFFER | {"instructions": line})

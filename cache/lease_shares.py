@@ -1,0 +1,49 @@
+"""Divides a replica's slots and its leased cache among the teams, once they run short."""
+
+from collections import defaultdict
+
+from cache.shares import Footprint, Team, most_over_share
+from cache.slots import Lease, Slot, SlotTable
+
+# Leases are learned from all teams' traffic, so a flood of one-off prompts shortens everyone's.
+# Where teams meet, all are lengthened by this, and the shares decide which of them last.
+_EXTRA_SECONDS = 300
+_LEASABLE = 0.9  # of the cache. The rest is for what these counts miss.
+
+
+class LeaseShares:
+    def __init__(self, table: SlotTable) -> None:
+        self._table = table
+        self.num_blocks: dict[Team, int] = {}  # that each has leased or in use, at the last count
+
+    def lengthen(self, lease: Lease) -> Lease:
+        return lease._replace(seconds=lease.seconds + _EXTRA_SECONDS * (len(self.num_blocks) > 1))
+
+    def rebalance(self, capacity: int, now: float) -> None:
+        """End leases of whoever is furthest over its share, until all fit and a slot is free."""
+        held: defaultdict[Team, list[Slot]] = defaultdict(list)
+        # The last in each list is the first to go.
+        for slot in sorted(self._table.slots, key=lambda s: (not s.num_requests, -s.lease_end)):
+            if not slot.is_free(now):
+                held[slot.team].append(slot)
+        blocks = {team: Footprint(slot.chain for slot in slots) for team, slots in held.items()}
+        room = _LEASABLE * capacity - sum(map(_count_growth, held.values()))
+        while len(held) > 1:
+            if sum(map(len, blocks.values())) > room:
+                team = most_over_share({team: len(each) for team, each in blocks.items()})
+            elif sum(map(len, held.values())) == len(self._table.slots):
+                team = most_over_share({team: len(each) for team, each in held.items()})
+            else:
+                break
+            if not held[team] or held[team][-1].num_requests:
+                break  # It has only running requests left.
+            slot = held[team].pop()
+            blocks[team].remove(slot.chain)
+            self._table.vacate(slot.number)
+        self.num_blocks = {team: len(each) for team, each in blocks.items()}
+
+
+def _count_growth(slots: list[Slot]) -> float:
+    """Estimate the blocks that a team's running answers will fill, going by its finished ones."""
+    answers = [len(slot.chain) - slot.num_prompt_blocks for slot in slots if not slot.num_requests]
+    return (1 + sum(answers) / max(1, len(answers))) * sum(slot.num_requests for slot in slots)

@@ -1,0 +1,160 @@
+"""Decides which team's request the engine gets next, whichever engine that is.
+
+Each team has a virtual time: the seconds of computing that it has had, divided by its weight. The
+team with the least goes next. The engine gets only as much as keeps it busy, so that the choice is
+made late, and the rest waits here.
+"""
+
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+from cache.profile import Profile
+from cache.shares import Footprint, Team, share_of
+from deployments.engines.scheduling.order import virtual_arrival
+from deployments.engines.state import ReplicaState
+from deployments.protocol import Delta, Request
+
+_CREDIT_SECONDS = 5  # the most of its unused share that a team can save up
+_ACTIVE_SECONDS = 60  # after a team's last request, for which the others leave it room
+_HEADROOM = 1 / 8  # of the batch and of the device, which that room is
+_PENDING_STEPS = 2  # the prompts that the engine has at most, in steps
+
+
+@dataclass(eq=False, slots=True)
+class Place:
+    request: Request  # as the engine is to get it
+    rank: float  # among its team's
+    work: range  # the positions that it is expected to compute. Empty once it has.
+    prefill_s: float = 0  # what its team has paid for that
+    is_running: bool = False
+
+
+@dataclass(slots=True)
+class _Account:
+    team: Team
+    virtual_s: float = 0
+    last_active: float = 0
+    waiting: list[Place] = field(default_factory=list)  # in order of rank
+    running: set[Place] = field(default_factory=set)
+    blocks: Footprint = field(default_factory=Footprint)  # of the running ones' prompts
+
+
+class FairQueue:
+    """After any call, `release` may have more to return. It reads no clock."""
+
+    def __init__(
+        self,
+        state: ReplicaState,
+        max_running: int,
+        max_batch_tokens: int,
+        count: Callable[[Team, float], None] = lambda team, seconds: None,
+    ) -> None:
+        """`count` is told of all computing time, once it has been spent."""
+        self._state, self._count = state, count
+        self._max_running, self._step_tokens = max_running, max_batch_tokens
+        self._accounts: dict[Team, _Account] = {}
+        self._virtual_s = 0.0  # the latest at which any team was served
+        self._num_running = self._num_pending = 0  # requests, and the tokens of their `work`
+        self._profile = Profile()
+
+    def waiting(self) -> dict[Team, list[Place]]:
+        return {team: each.waiting for team, each in self._accounts.items() if each.waiting}
+
+    def add(self, request: Request, num_cached: int, now: float) -> Place:
+        """`num_cached` is the router's guess, in tokens."""
+        with self._state.lock:
+            self._profile = self._state.rates.read(now).steps
+        account = self._accounts.setdefault(team := request.team, _Account(team))
+        account.team, account.last_active = team, now  # Its weight may have changed.
+        work = range(min(num_cached, len(request.prompt) - 1), len(request.prompt))
+        seconds = self._profile.prefill_seconds(work.start, work.stop)
+        place = Place(request, virtual_arrival(request, now, seconds), work)
+        insort(account.waiting, place, key=attrgetter("rank"))
+        return place
+
+    def release(self, now: float) -> list[Place]:
+        """Return the requests that go to the engine now."""
+        released = []
+        while accounts := [each for each in self._accounts.values() if each.waiting]:
+            for each in accounts:
+                earliest = self._virtual_s - _CREDIT_SECONDS / each.team.weight
+                each.virtual_s = max(each.virtual_s, earliest)
+            account = min(accounts, key=attrgetter("virtual_s"))
+            others = [
+                each
+                for each in self._accounts.values()
+                if each is not account
+                and (each.running or each.waiting or now < each.last_active + _ACTIVE_SECONDS)
+            ]
+            if not self._has_room(account, others):
+                break  # Others may not pass it, or the team that needs the least room would win.
+            released.append(self._start(account, others))
+        return released
+
+    def advance(self, place: Place, delta: Delta) -> None:
+        """Charge for what the engine has reported."""
+        account, profile = self._accounts[place.request.team], self._profile
+        length = len(place.request.prompt)
+        # All of a step's tokens share its pass over the weights.
+        base_s = profile.base_s / min(self._num_running + self._num_pending, self._step_tokens)
+        seconds = (base_s + profile.token_s + profile.read_s * length) * len(delta.tokens)
+        if delta.prefill:
+            start = delta.prefill.cached_tokens
+            seconds += base_s * (length - start) + profile.prefill_seconds(start, length)
+        self._count(account.team, seconds)
+        account.virtual_s += (seconds - place.prefill_s) / account.team.weight
+        self._num_pending -= len(place.work)
+        place.work, place.prefill_s = range(0), 0
+
+    def remove(self, place: Place, now: float) -> None:
+        """A request that ends in its prefill keeps its charge, or aborting would be free."""
+        account = self._accounts[place.request.team]
+        account.last_active = now
+        if place.is_running:
+            account.running.remove(place)
+            account.blocks.remove(place.request.hashes)
+            self._num_running -= 1
+            self._num_pending -= len(place.work)
+        else:
+            account.waiting.remove(place)
+
+    def _has_room(self, account: _Account, others: list[_Account]) -> bool:
+        place = account.waiting[0]
+        ahead = [each for each in account.running if each.rank <= place.rank]
+        ahead += (each for o in others if o.virtual_s <= account.virtual_s for each in o.running)
+        is_busy = sum(len(each.work) for each in ahead) >= _PENDING_STEPS * self._step_tokens
+        if is_busy or self._num_running >= self._max_running:
+            return False
+        if not (others and account.running):
+            return True
+        seats = {each.team: len(each.running) for each in others}
+        leased = self._state.lease_shares.num_blocks
+        blocks = {each.team: max(len(each.blocks), leased.get(each.team, 0)) for each in others}
+        num_blocks = len(account.blocks) + account.blocks.count_new(place.request.hashes)
+        has_seat = len(account.running) + 1 <= _limit(account.team, seats, self._max_running)
+        return has_seat and num_blocks <= _limit(account.team, blocks, self._state.num_blocks)
+
+    def _start(self, account: _Account, others: list[_Account]) -> Place:
+        place = account.waiting.pop(0)
+        if others:  # A client's priority has ordered its team's requests, and must do no more.
+            is_behind = any(each.running and each.virtual_s > account.virtual_s for each in others)
+            is_urgent = is_behind and not account.waiting
+            place.request = replace(place.request, priority=0, is_urgent=is_urgent)
+        place.is_running = True
+        place.prefill_s = self._profile.prefill_seconds(place.work.start, place.work.stop)
+        self._virtual_s = max(self._virtual_s, account.virtual_s)
+        account.virtual_s += place.prefill_s / account.team.weight
+        account.running.add(place)
+        account.blocks.add(place.request.hashes)
+        self._num_running += 1
+        self._num_pending += len(place.work)
+        return place
+
+
+def _limit(team: Team, others: dict[Team, int], total: int) -> float:
+    """Return what a team may take: its share, or all but what others use of theirs, and a bit."""
+    teams = [team, *others]
+    used = sum(min(taken, total * share_of(other, teams)) for other, taken in others.items())
+    return max(total * share_of(team, teams), total - min(total / 2, used + total * _HEADROOM))
