@@ -16,7 +16,7 @@ OVERTAKEN = 0.05  # queued work of a longer prompt, which goes first only if it 
 STALL = 0.05  # of a prefill, for each request whose tokens it slows down
 LONG_PROMPT = 1.6  # times the mean work. A prompt with less than that prefers a busy replica.
 LEASE_COST = 40  # tokens' worth, to a new conversation, for each one there that may be back
-ADAPTER_BYTES_PER_S = 200e6  # about what a replica reads, checks and converts
+ADAPTER_BYTES_PER_S = 150e6  # about what a replica reads, checks and converts
 _UNLIKE = 2  # Equal replicas measure speeds nearly this far apart, just from different prompts.
 _MAX_LEAD = 16  # Only so many more leases count, or a new replica would get every conversation.
 # With agents, a new token pays for its place in the cache, in multiples of computing it.
