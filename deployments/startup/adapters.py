@@ -19,7 +19,8 @@ from deployments.startup.text_files import read_text
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_ONLY_ON_VLLM = re.compile(r"\b(embed_tokens\w*|lm_head|experts)\b")
+_ON_NO_ENGINE = re.compile(r"\b(embed_tokens\w*|lm_head)\b")
+_ONLY_ON_VLLM = re.compile(r"\bexperts\b")
 
 
 def adapter_folder(settings: Settings, name: str) -> Path:
@@ -32,7 +33,7 @@ def read_adapter(settings: Settings, name: str, model_dir: Path) -> Adapter:
         config = parse_config(text)
         modules = list_modules(config, read_header(weights))
         if settings.engine != "vllm":
-            _refuse_vllm_only(config, modules)
+            _check_for_torch(config, modules)
         _check_sizes(read_config(model_dir / "config.json", optional=True), modules)
         return Adapter(name, digest_of(text, weights), weights.tell())
 
@@ -71,12 +72,16 @@ def digest_of(config_text: str, weights: IO[bytes]) -> str:
     return digest.hexdigest()
 
 
-def _refuse_vllm_only(config: dict[str, Any], modules: list[Module]) -> None:
+def _check_for_torch(config: dict[str, Any], modules: list[Module]) -> None:
+    for name in (module.name for module in modules if _ON_NO_ENGINE.search(module.name)):
+        raise ValueError(
+            f"neither engine adapts embeddings or the head ({name}): merge it into the model"
+        )
     names = [module.name for module in modules if _ONLY_ON_VLLM.search(module.name)]
     if names := names + ["target_parameters"] * bool(config.get("target_parameters")):
         raise ValueError(
-            "the torch engine does not adapt embeddings, the head, experts or bare parameters "
-            f"({names[0]}): try engine=vllm"
+            f"the torch engine does not adapt experts or bare parameters ({names[0]}): "
+            "try engine=vllm"
         )
 
 

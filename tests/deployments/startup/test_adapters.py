@@ -121,10 +121,20 @@ def test_tensors_that_do_not_fit_are_refused(folder, tensors, message):
 
 
 @pytest.mark.parametrize(
+    ("tensors", "name"),
+    [
+        (pair("lm_head", 99), "lm_head"),
+        (pair("model.embed_tokens", 16, 99, suffix="embedding_{}"), "embed_tokens"),
+        (pair("model.layers.0.mlp.experts.3.up_proj") | pair("lm_head", 99), "lm_head"),
+    ],
+)
+def test_vllm_is_not_advised_for_what_it_refuses_too(folder, tensors, name):
+    folder.write(tensors).refuses(f"neither engine.*{name}.*merge it into the model$")
+
+
+@pytest.mark.parametrize(
     ("tensors", "config", "name"),
     [
-        (pair("lm_head", 99), {}, "lm_head"),
-        (pair("model.embed_tokens", 16, 99, suffix="embedding_{}"), {}, "embed_tokens"),
         (pair("model.layers.0.mlp.experts.3.up_proj"), {}, "experts"),
         (pair("model.layers.0.mlp.gate", rank=12), {"target_parameters": ["gate"]}, "target_param"),
     ],
