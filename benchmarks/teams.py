@@ -24,7 +24,7 @@ from benchmarks.server import Server, serve_run
 
 WEIGHTS = {"quiet": 1, "flood": 1, "heavy": 2, "light": 1}  # A team's key is its name.
 # The cache is small, so that the flood would soon push the conversations out of it.
-SETTINGS = {"replicas": 1, "threads": 1, "kv_cache_tokens": 8192, "ram_cache": 0, "max_queued": 64}
+SETTINGS = {"replicas": 1, "threads": 1, "kv_cache_tokens": 8192, "ram_cache": 0, "max_queued": 128}
 CONVERSATIONS, TURNS, TURN_TOKENS, THINK_SECONDS = 6, 5, 96, (6, 14)
 OVERLOAD, BUSY_CLIENTS = 10, 48
 
@@ -77,7 +77,7 @@ class Traffic:
     async def rates(self, works: dict[str, Work]) -> list[tuple[float, float]]:
         """Keep teams busy. Return each one's requests and computing seconds in a second."""
         async with self.meanwhile(*(self.keep_busy(*each) for each in works.items())):
-            await asyncio.sleep(self._seconds / 2)
+            await asyncio.sleep(self._seconds / 3)
             began, before = time.monotonic(), await asyncio.to_thread(self._used, works)
             await asyncio.sleep(self._seconds)
             seconds, after = time.monotonic() - began, await asyncio.to_thread(self._used, works)
@@ -91,7 +91,7 @@ class Traffic:
             yield
         finally:
             running.cancel()
-            await asyncio.wait([running])
+            await asyncio.gather(running, return_exceptions=True)
             await asyncio.sleep(1)
             self._server.http.delete("/cache").raise_for_status()
 
@@ -130,7 +130,8 @@ class Traffic:
 
 async def isolation(traffic: Traffic, capacity: dict[str, float], peer: bool) -> list[str]:
     problems = []
-    alone_s, alone_hits = await traffic.converse("quiet")
+    async with traffic.meanwhile():
+        alone_s, alone_hits = await traffic.converse("quiet")
     print(f"Alone: first token in {alone_s:.3f} s, hit rate {alone_hits:.3f}", flush=True)
     for name, work in WORKS.items():
         # Under the flood's own key, it is treated as it would be on a server without teams.
@@ -182,7 +183,7 @@ async def run(server: Server, options: argparse.Namespace) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="key=value", help="of the server")
-    parser.add_argument("--seconds", type=float, default=30, help="for which each rate is measured")
+    parser.add_argument("--seconds", type=float, default=60, help="for which each rate is measured")
     parser.add_argument("--only", choices=["isolation", "weights"])
     parser.add_argument("--peer", action="store_true", help="also converse under the flood's key")
     options = parser.parse_args()

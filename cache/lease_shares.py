@@ -23,9 +23,9 @@ class LeaseShares:
         """End leases of whoever is furthest over its share, until all fit and a slot is free."""
         held: defaultdict[Team, list[Slot]] = defaultdict(list)
         # The last in each list is the first to go.
-        for slot in sorted(self._table.slots, key=lambda s: (not s.num_requests, -s.lease_end)):
-            if not slot.is_free(now):
-                held[slot.team].append(slot)
+        taken = (slot for slot in self._table.slots if not slot.is_free(now))
+        for slot in sorted(taken, key=lambda slot: _spent(slot, now)):
+            held[slot.team].append(slot)
         blocks = {team: Footprint(slot.chain for slot in slots) for team, slots in held.items()}
         room = _LEASABLE * capacity - sum(map(_count_growth, held.values()))
         while len(held) > 1:
@@ -41,6 +41,11 @@ class LeaseShares:
             blocks[team].remove(slot.chain)
             self._table.vacate(slot.number)
         self.num_blocks = {team: len(each) for team, each in blocks.items()}
+
+
+def _spent(slot: Slot, now: float) -> float:
+    """Return how much of its lease has passed. A long one is no reason to keep it for ever."""
+    return -1 if slot.num_requests else (now - slot.last_used) / (slot.lease_end - slot.last_used)
 
 
 def _count_growth(slots: list[Slot]) -> float:

@@ -8,6 +8,7 @@ made late, and the rest waits here.
 from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from math import inf
 from operator import attrgetter
 
 from cache.profile import Profile
@@ -20,6 +21,7 @@ _CREDIT_SECONDS = 5  # the most of its unused share that a team can save up
 _ACTIVE_SECONDS = 60  # after a team's last request, for which the others leave it room
 _HEADROOM = 1 / 8  # of the batch and of the device, which that room is
 _PENDING_STEPS = 2  # the prompts that the engine has at most, in steps
+_ANSWERS = 8  # over about which their mean length is taken
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +29,8 @@ class Place:
     request: Request  # as the engine is to get it
     rank: float  # among its team's
     work: range  # the positions that it is expected to compute. Empty once it has.
-    prefill_s: float = 0  # what its team has paid for that
+    prepaid_s: float = 0  # what its team has paid at its start, and it has not used yet
+    num_generated: int = 0
     is_running: bool = False
 
 
@@ -36,13 +39,15 @@ class _Account:
     team: Team
     virtual_s: float = 0
     last_active: float = 0
+    paced_until: float = -inf  # when the time that it has taken beside others will be its share
+    answer_tokens: float = 0  # a running mean
     waiting: list[Place] = field(default_factory=list)  # in order of rank
     running: set[Place] = field(default_factory=set)
     blocks: Footprint = field(default_factory=Footprint)  # of the running ones' prompts
 
 
 class FairQueue:
-    """After any call, `release` may have more to return. It reads no clock."""
+    """Call `release` after a request has come, had its first token or left, and at `next_turn`."""
 
     def __init__(
         self,
@@ -58,6 +63,7 @@ class FairQueue:
         self._virtual_s = 0.0  # the latest at which any team was served
         self._num_running = self._num_pending = 0  # requests, and the tokens of their `work`
         self._profile = Profile()
+        self.next_turn = inf
 
     def waiting(self) -> dict[Team, list[Place]]:
         return {team: each.waiting for team, each in self._accounts.items() if each.waiting}
@@ -76,49 +82,66 @@ class FairQueue:
 
     def release(self, now: float) -> list[Place]:
         """Return the requests that go to the engine now."""
+        active = [
+            each
+            for each in self._accounts.values()
+            if each.running or each.waiting or now < each.last_active + _ACTIVE_SECONDS
+        ]
         released = []
-        while accounts := [each for each in self._accounts.values() if each.waiting]:
-            for each in accounts:
-                earliest = self._virtual_s - _CREDIT_SECONDS / each.team.weight
-                each.virtual_s = max(each.virtual_s, earliest)
-            account = min(accounts, key=attrgetter("virtual_s"))
-            others = [
-                each
-                for each in self._accounts.values()
-                if each is not account
-                and (each.running or each.waiting or now < each.last_active + _ACTIVE_SECONDS)
-            ]
+        while account := self._next_account(active, now):
+            others = [each for each in active if each is not account]
             if not self._has_room(account, others):
                 break  # Others may not pass it, or the team that needs the least room would win.
-            released.append(self._start(account, others))
+            released.append(self._start(account, others, now))
         return released
 
     def advance(self, place: Place, delta: Delta) -> None:
-        """Charge for what the engine has reported."""
-        account, profile = self._accounts[place.request.team], self._profile
-        length = len(place.request.prompt)
+        """Charge for what the engine has reported, beyond what has been paid."""
+        account, length = self._accounts[place.request.team], len(place.request.prompt)
+        computed = range(delta.prefill.cached_tokens if delta.prefill else length, length)
+        num_tokens = len(computed) + len(delta.tokens)
         # All of a step's tokens share its pass over the weights.
-        base_s = profile.base_s / min(self._num_running + self._num_pending, self._step_tokens)
-        seconds = (base_s + profile.token_s + profile.read_s * length) * len(delta.tokens)
-        if delta.prefill:
-            start = delta.prefill.cached_tokens
-            seconds += base_s * (length - start) + profile.prefill_seconds(start, length)
+        num_in_step = min(self._num_running + self._num_pending, self._step_tokens)
+        seconds = self._profile.base_s * num_tokens / num_in_step
+        seconds += self._added_seconds(computed, len(delta.tokens))
         self._count(account.team, seconds)
-        account.virtual_s += (seconds - place.prefill_s) / account.team.weight
+        account.virtual_s += max(0, seconds - place.prepaid_s) / account.team.weight
+        place.prepaid_s = max(0, place.prepaid_s - seconds)
+        place.num_generated += len(delta.tokens)
         self._num_pending -= len(place.work)
-        place.work, place.prefill_s = range(0), 0
+        place.work = range(0)
 
     def remove(self, place: Place, now: float) -> None:
-        """A request that ends in its prefill keeps its charge, or aborting would be free."""
         account = self._accounts[place.request.team]
         account.last_active = now
-        if place.is_running:
-            account.running.remove(place)
-            account.blocks.remove(place.request.hashes)
-            self._num_running -= 1
-            self._num_pending -= len(place.work)
-        else:
+        if not place.is_running:
             account.waiting.remove(place)
+            return
+        account.running.remove(place)
+        account.blocks.remove(place.request.hashes)
+        self._num_running -= 1
+        self._num_pending -= len(place.work)
+        if place.num_generated:  # One that ends in its prefill pays, or aborting would be free.
+            account.virtual_s -= place.prepaid_s / account.team.weight
+            account.answer_tokens += (place.num_generated - account.answer_tokens) / _ANSWERS
+
+    def _next_account(self, active: list[_Account], now: float) -> _Account | None:
+        """Return the least served of those that wait, unless it is taking others' time.
+
+        A team whose requests all run has nothing here to be preferred for. But its answers get
+        only a token in each step, so those who have had more must leave it steps without prompts.
+        """
+        for each in active:
+            earliest = self._virtual_s - _CREDIT_SECONDS / each.team.weight
+            each.virtual_s = max(each.virtual_s, earliest)
+        self.next_turn, is_ahead = inf, False
+        for account in sorted(active, key=attrgetter("virtual_s")):
+            if account.waiting:
+                if not is_ahead or account.paced_until <= now:
+                    return account
+                self.next_turn = min(self.next_turn, account.paced_until)
+            is_ahead |= bool(account.running)
+        return None
 
     def _has_room(self, account: _Account, others: list[_Account]) -> bool:
         place = account.waiting[0]
@@ -133,24 +156,43 @@ class FairQueue:
         leased = self._state.lease_shares.num_blocks
         blocks = {each.team: max(len(each.blocks), leased.get(each.team, 0)) for each in others}
         num_blocks = len(account.blocks) + account.blocks.count_new(place.request.hashes)
+        num_blocks += self._count_growth(account, place)
         has_seat = len(account.running) + 1 <= _limit(account.team, seats, self._max_running)
         return has_seat and num_blocks <= _limit(account.team, blocks, self._state.num_blocks)
 
-    def _start(self, account: _Account, others: list[_Account]) -> Place:
+    def _start(self, account: _Account, others: list[_Account], now: float) -> Place:
+        """It pays for a typical answer too, or a team could fill the batch before it had paid."""
         place = account.waiting.pop(0)
+        answer_tokens = min(account.answer_tokens, place.request.max_tokens)
+        place.is_running, place.prepaid_s = True, self._added_seconds(place.work, answer_tokens)
+        busy = [each for each in others if each.running]
         if others:  # A client's priority has ordered its team's requests, and must do no more.
-            is_behind = any(each.running and each.virtual_s > account.virtual_s for each in others)
+            is_behind = any(each.virtual_s > account.virtual_s for each in busy)
             is_urgent = is_behind and not account.waiting
             place.request = replace(place.request, priority=0, is_urgent=is_urgent)
-        place.is_running = True
-        place.prefill_s = self._profile.prefill_seconds(place.work.start, place.work.stop)
+        if busy:
+            num_steps = 2 * len(place.work) / self._step_tokens  # They are short where teams meet.
+            seconds = place.prepaid_s + num_steps * self._profile.base_s
+            since = min(max(account.paced_until, now - _CREDIT_SECONDS), now + _CREDIT_SECONDS)
+            account.paced_until = since + seconds / share_of(account.team, (b.team for b in busy))
         self._virtual_s = max(self._virtual_s, account.virtual_s)
-        account.virtual_s += place.prefill_s / account.team.weight
+        account.virtual_s += place.prepaid_s / account.team.weight
         account.running.add(place)
         account.blocks.add(place.request.hashes)
         self._num_running += 1
         self._num_pending += len(place.work)
         return place
+
+    def _added_seconds(self, computed: range, num_generated: float) -> float:
+        """Return what the end of a prompt, and tokens of its answer, add to their steps."""
+        profile = self._profile
+        each = profile.token_s + profile.read_s * computed.stop
+        return profile.prefill_seconds(computed.start, computed.stop) + each * num_generated
+
+    def _count_growth(self, account: _Account, place: Place) -> int:
+        """Estimate the blocks that a team's answers will fill, with one more among them."""
+        answer_tokens = min(account.answer_tokens, place.request.max_tokens)
+        return int((len(account.running) + 1) * answer_tokens / self._state.hasher.block_size)
 
 
 def _limit(team: Team, others: dict[Team, int], total: int) -> float:

@@ -48,7 +48,7 @@ class Gate:
 
     def advance(self, place: Place, delta: Delta) -> None:
         self._queue.advance(place, delta)
-        if delta.prefill:
+        if delta.prefill or time.monotonic() >= self._queue.next_turn:  # Tokens keep coming.
             self._open()
 
     def _open(self) -> None:

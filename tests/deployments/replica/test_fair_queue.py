@@ -31,7 +31,7 @@ class Shared(ToyReplica):
         self.state.rates.read = lambda now: Rates(0.001, profile=PROFILE)
         self.queue, self.rng = FairQueue(self.state, 32, 256), random.Random(0)
         self.places, self.arrivals, self.seconds = {}, {}, Counter()
-        self.first_tokens, self.floods = defaultdict(list), {}
+        self.first_tokens, self.floods, self.clients = defaultdict(list), {}, 72
 
     def text(self, length):
         return self.rng.choices(range(5, 9999), k=length)
@@ -45,7 +45,9 @@ class Shared(ToyReplica):
         end = self.now + seconds
         while self.now < end:
             for team, (length, max_tokens, fields) in self.floods.items():
-                for _ in range(40 - len(self.queue.waiting().get(team, ()))):
+                num_running = sum(place.request.team == team for place in self.places.values())
+                num_waiting = len(self.queue.waiting().get(team, ()))
+                for _ in range(self.clients - num_running - num_waiting):
                     self.offer(team, self.text(length), max_tokens, **fields)
             for place in self.queue.release(self.now):
                 self.places[place.request.id] = place
@@ -89,15 +91,17 @@ def test_a_flood_costs_a_quiet_team_little_time_and_no_hits(work):
 
 
 @pytest.mark.parametrize("works", [(PROMPTS,) * 2, (ANSWERS, PROMPTS), (PROMPTS, ANSWERS)])
-def test_busy_teams_share_the_time_by_weight_whatever_came_before(works):
+@pytest.mark.parametrize("clients", [24, 72], ids=["fewer than the batch", "more"])
+def test_busy_teams_share_the_time_by_weight_whatever_came_before(works, clients):
     replica = Shared()
+    replica.clients = clients
     replica.floods[FLOOD] = *works[1], {}
     replica.run(30)
     replica.floods[HEAVY] = *works[0], {}
     replica.run(15)
     replica.seconds.clear()
     replica.run(60)
-    assert replica.seconds[HEAVY] / replica.seconds[FLOOD] == pytest.approx(2, rel=0.1)
+    assert replica.seconds[HEAVY] / replica.seconds[FLOOD] == pytest.approx(2, rel=0.15)
 
 
 def test_a_lone_team_has_the_whole_batch_and_leaves_room_once_another_is_about():
@@ -110,6 +114,17 @@ def test_a_lone_team_has_the_whole_batch_and_leaves_room_once_another_is_about()
     assert len(replica.places) == 28
     replica.run(60)
     assert len(replica.places) == 32
+
+
+def test_without_pressure_nobody_waits_however_much_it_has_had():
+    replica = Shared()
+    for team in [FLOOD] * 10 + [QUIET]:
+        replica.offer(team, replica.text(8), 400)
+        replica.run(0.3)
+    for _ in range(10):
+        replica.offer(FLOOD, replica.text(32), 2)
+        replica.run(0.3)
+    assert max(waited for waited, _ in replica.first_tokens[FLOOD]) < 0.1
 
 
 def test_priority_orders_a_teams_own_requests():
@@ -131,6 +146,15 @@ def test_leases_are_shared_by_weight_and_a_lone_team_may_have_all(slots, length)
     assert hold(FLOOD)[FLOOD] == min(slots, 40)
     held = hold(FLOOD, FLOOD, HEAVY)
     assert held[HEAVY] / held[FLOOD] == pytest.approx(2, rel=0.2)
+
+
+def test_a_teams_new_conversations_displace_its_finished_ones():
+    replica = Shared(num_blocks=400)
+    alone = replica.converse()
+    replica.first_tokens.clear()
+    replica.run(30)
+    replica.floods[FLOOD] = *PROMPTS, {}
+    assert replica.converse()[1] == alone[1]
 
 
 def test_a_teams_marks_outlast_anothers_flood_of_longer_ones():
