@@ -124,7 +124,7 @@ def test_without_pressure_nobody_waits_however_much_it_has_had():
     for _ in range(10):
         replica.offer(FLOOD, replica.text(32), 2)
         replica.run(0.3)
-    assert max(waited for waited, _ in replica.first_tokens[FLOOD]) < 0.1
+    assert sum(waited < 0.1 for waited, _ in replica.first_tokens[FLOOD]) == 20
 
 
 def test_priority_orders_a_teams_own_requests():
