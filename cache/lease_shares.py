@@ -27,10 +27,11 @@ class LeaseShares:
         for slot in sorted(taken, key=lambda slot: _spent(slot, now)):
             held[slot.team].append(slot)
         blocks = {team: Footprint(slot.chain for slot in slots) for team, slots in held.items()}
-        room = _LEASABLE * capacity - sum(map(_count_growth, held.values()))
+        growth = {team: _count_growth(slots) for team, slots in held.items()}
         while len(held) > 1:
-            if sum(map(len, blocks.values())) > room:
-                team = most_over_share({team: len(each) for team, each in blocks.items()})
+            needed = {team: len(blocks[team]) + growth[team] for team in held}
+            if sum(needed.values()) > _LEASABLE * capacity:
+                team = most_over_share(needed)
             elif sum(map(len, held.values())) == len(self._table.slots):
                 team = most_over_share({team: len(each) for team, each in held.items()})
             else:
@@ -48,7 +49,7 @@ def _spent(slot: Slot, now: float) -> float:
     return -1 if slot.num_requests else (now - slot.last_used) / (slot.lease_end - slot.last_used)
 
 
-def _count_growth(slots: list[Slot]) -> float:
+def _count_growth(slots: list[Slot]) -> int:
     """Estimate the blocks that a team's running answers will fill, going by its finished ones."""
     answers = [len(slot.chain) - slot.num_prompt_blocks for slot in slots if not slot.num_requests]
-    return (1 + sum(answers) / max(1, len(answers))) * sum(slot.num_requests for slot in slots)
+    return (1 + sum(answers) // max(1, len(answers))) * sum(slot.num_requests for slot in slots)

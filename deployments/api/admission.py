@@ -61,6 +61,8 @@ class Budget:
 
     def drop_over_share(self, team: Team, num_bytes: int) -> bool:
         """For a team that wants more, end the last queued request of one that has more still."""
+        if not team:
+            return False
         taken = Counter({team: num_bytes})
         for ticket in self.of_teams:
             taken[ticket.team] += ticket.size

@@ -1,6 +1,6 @@
 """The models behind one URL, and which of them a request means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -61,25 +61,37 @@ class Backend:
     detector: Detector = field(default_factory=Detector)
     rewrites: Tally = field(default_factory=Tally)
 
+    @property
+    def names(self) -> Mapping[str, str]:
+        return self.model.names
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    """Stands for a model whose files this ingress has not been able to read yet."""
+
+    names: Mapping[str, str]
+
 
 class Selection:
     """The models that one request may use, and the one that it turns out to name."""
 
-    def __init__(self, backends: Sequence[Backend], caller: Caller) -> None:
+    def __init__(self, backends: Sequence[Backend | Unloaded], caller: Caller) -> None:
         self._backends, self._caller = backends, caller
-        self.chosen = backends[0] if len(backends) == 1 else None
+        self._loaded = [each for each in backends if isinstance(each, Backend)]
+        self.chosen = self._loaded[0] if len(backends) == 1 else None
 
     @property
     def backend(self) -> Backend:
         assert self.chosen, "the body has not been read"
         return self.chosen
 
-    def names(self) -> dict[str, tuple[Backend, str]]:
+    def names(self) -> dict[str, tuple[Backend | Unloaded, str]]:
         """Return each name that the caller may use, and the model or adapter that it means."""
         return {
             name: (backend, meant)
             for backend in self._backends
-            for name, meant in backend.model.names.items()
+            for name, meant in backend.names.items()
             if self._caller.may_use(meant)
         }
 
@@ -90,16 +102,20 @@ class Selection:
             found = next(iter(names.values()), None)
         else:
             # Another team's model must not be answered for by the one that takes any name.
-            is_taken = any(name in backend.model.names for backend in self._backends)
+            is_taken = any(name in backend.names for backend in self._backends)
             found = names.get(name if is_taken else "*")
         if not found:
             raise _not_served(str(name or "")[:200], [meant for _, meant in names.values()])
-        self.chosen, meant = found
-        return self.chosen.model.seen_as(meant, self._caller.team)
+        backend, meant = found
+        if isinstance(backend, Unloaded):
+            message = f"The files of {meant!r} cannot be read. The server's log says why."
+            raise ApiError(message, status=503, code="unavailable")
+        self.chosen = backend
+        return backend.model.seen_as(meant, self._caller.team)
 
     def check_room(self) -> None:
         """Until the model is known, any that has room will do."""
-        backends = [self.chosen] if self.chosen else self._backends
+        backends = [self.chosen] if self.chosen else self._loaded
         if not any(backend.replicas.has_room(self._caller.team) for backend in backends):
             raise OverloadedError("Every replica's queue is full.")
 

@@ -105,7 +105,7 @@ class _TurnFollowup(Followup):
         # Nobody waits for this, so a full context or a want of memory only ends it.
         with (
             suppress(ApiError, EngineError),
-            Ticket(services.budget, team=self._request.team) as ticket,
+            Ticket(services.budget) as ticket,
         ):
             ticket.body.add(_BYTES_PER_CHAR * len(text))
             if request := await services.workers.run(ticket, len(text), work):

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from cache.shares import Team
 from deployments.api.admission import Budget, Ticket
-from deployments.api.backends import Backend, Selection
+from deployments.api.backends import Backend, Selection, Unloaded
 from deployments.api.chat_job import Turn
 from deployments.api.credentials import Client
 from deployments.api.deadlines import Deadlines
@@ -128,7 +128,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Services:
-    backends: Sequence[Backend]
+    backends: Sequence[Backend | Unloaded]
     count: Callable[[Outcome], None] = lambda outcome: None
     deadlines: Deadlines = field(default_factory=Deadlines)
     budget: Budget = field(default_factory=Budget)

@@ -100,7 +100,8 @@ def create_app(services: Services) -> FastAPI:
     @app.get("/v1/models")
     async def list_models(request: Request) -> description.ModelList:
         names = Selection(services.backends, read_caller(request.scope)).names()
-        cards = [card(name, backend) for name, (backend, _) in names.items() if name != "*"]
+        listed = ((name, backend) for name, (backend, _) in names.items() if name != "*")
+        cards = [card(name, backend) for name, backend in listed if isinstance(backend, Backend)]
         return description.ModelList(object="list", data=cards)
 
     @app.get("/v1/models/{name:path}")

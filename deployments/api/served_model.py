@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -130,9 +130,7 @@ class ServedModel:
 
     @property
     def names(self) -> dict[str, str]:
-        """What each of the names that clients may use means: this model, or an adapter."""
-        own = dict.fromkeys((self.name, *self.aliases), self.name)
-        return own | {name: name for name in self.adapters}
+        return name_table(self.name, self.aliases, self.adapters)
 
     def seen_as(self, name: str, team: Team) -> "ServedModel":
         if name == self.name and not team:
@@ -170,6 +168,11 @@ class ServedModel:
 
     def hash_prompt(self, tokens: "array[int]", salt: str) -> list[BlockHash]:
         return self.token_cache.hash(self.hasher, tokens, salt)
+
+
+def name_table(name: str, aliases: Iterable[str], adapters: Iterable[str]) -> dict[str, str]:
+    """Return what each of the names that clients may use means: the model, or an adapter."""
+    return dict.fromkeys((name, *aliases), name) | {adapter: adapter for adapter in adapters}
 
 
 def _listed(tokens: Any) -> list[int]:

@@ -58,8 +58,8 @@ def admin_routes(
     routes = APIRouter(tags=["operations"])
 
     def named(model: str | None) -> list[Pool]:
-        if model is None:
-            return list(pools.values())
+        if model is None or model in pools:
+            return [pool for pool in pools.values() if model in (None, pool.name)]
         (selection := Selection(services.backends, Caller())).choose(model)
         return [pools[selection.backend.model.name]]
 
@@ -74,10 +74,9 @@ def admin_routes(
         """200 once all of some model's replicas have been ready, and while at least one is."""
         if model is not None and model not in pools:  # It needs no key, so it lists no names.
             raise ApiError("No model has this name.", "model", status=404, code="model_not_found")
-        fleets = [pool.fleet for pool in named(model)]
-        healthy = [fleet.is_healthy for fleet in fleets]
+        healthy = [pool.is_healthy for pool in named(model)]
         status = "ok" if all(healthy) else "degraded" if any(healthy) else "unavailable"
-        body = {"status": status, "replicas": sum(len(each.router.replicas) for each in fleets)}
+        body = {"status": status, "replicas": sum(len(pool.fleet.ready()) for pool in named(model))}
         return JSONResponse(body, 200 if any(healthy) else 503)
 
     @routes.get("/metrics", responses={200: {"content": {"text/plain": {}}}})
@@ -116,7 +115,7 @@ def admin_routes(
         rows = []
         for pool in named(model):
             tally = Tally(row for answer in answers for row in answer.get(pool.name, ()))
-            shown = (tally if answers else pool.backend.rewrites).rows()[:_SHOWN_REWRITES]
+            shown = (tally if answers else pool.rewrites).rows()[:_SHOWN_REWRITES]
             rows += [{"model": pool.name} | asdict(row) for row in shown]
         rows.sort(key=itemgetter("tokens", "last_seen"), reverse=True)
         return Response(dump({"rewrites": rows[:_SHOWN_REWRITES]}), media_type="application/json")

@@ -1,8 +1,10 @@
 """The Serve ingress: the HTTP routes in front of each model's replicas."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,25 +15,29 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api.admission import MEMORY_PER_REPLICA, Budget
+from deployments.api.backends import Unloaded
 from deployments.api.deadlines import Deadlines
 from deployments.api.jobs import Services
 from deployments.api.response_store import ResponseStore
 from deployments.api.rewrites.tally import Row
 from deployments.api.routes import create_app
 from deployments.api.workers import Workers
-from deployments.config import LocalSettings, Settings
+from deployments.config import LocalSettings, Settings, StartupError
 from deployments.ingress.admin import admin_routes
 from deployments.ingress.auth import Keys, protect
 from deployments.ingress.gossip import Gossip
 from deployments.ingress.listener import Listener, bind_port, claim_port
 from deployments.ingress.metrics import RequestMetrics
-from deployments.ingress.pool import LoadedText, Pool, Rumour
+from deployments.ingress.pool import Pool, Rumour
 from deployments.ingress.request_log import RefusalLog, RequestLog
 from deployments.ingress.scrape import Scraper
 from deployments.ingress.siblings import Siblings
 from deployments.rpc.wire import Address
 from deployments.startup.machine import count_cores, freeze_heap
 
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 10
 _STRAGGLER_SECONDS = 30  # for which a start waits for the other models, once one can be served
 
 
@@ -51,24 +57,27 @@ class Ingress:
         metrics.siblings.set_function(lambda: self._gossip.num_listeners)
         self._pools: dict[str, Pool] = {}
         for each, handle in zip(models, replicas, strict=True):
-            text, name = await asyncio.to_thread(LoadedText.load, each), each.public_name
+            name = each.public_name
             tell = partial(self._tell, name) if settings.ingresses > 1 else None
-            self._pools[name] = Pool(each, text, handle, siblings.own_id, tell)
+            self._pools[name] = Pool(each, handle, siblings.own_id, tell)
         pools = list(self._pools.values())
+        self._backends = [pool.backend for pool in pools]
+        self._tasks: list[asyncio.Task[None]] = []
+        for pool in pools:
+            await self._load(pool)
         self._scraper = Scraper(pools, metrics, siblings)
         self._responses = ResponseStore(
             settings.response_store // settings.ingresses, partial(siblings.ask_all, "ask_store")
         )
-        self._tasks = []
         if settings.ingresses > 1:
             host = ray.util.get_node_ip_address()
             self._tasks.append(asyncio.create_task(self._gossip.run(host, self._hear)))
         if keys.file:
-            names = {name for pool in pools for name in pool.backend.model.names.values()}
+            names = {name for pool in pools for name in pool.backend.names.values()}
             self._tasks.append(asyncio.create_task(keys.file.follow(names)))
         await _wait_for_replicas(pools)
         services = Services(
-            [pool.backend for pool in pools],
+            self._backends,
             metrics.finished,
             self._deadlines,
             _budget(settings, pools),
@@ -98,7 +107,7 @@ class Ingress:
 
     async def describe(self) -> list[tuple[list[dict[str, Any]], dict[str, str]]]:
         """Return each model's replicas, and what is known of its chat template."""
-        return [(pool.describe(), pool.text.chat_facts) for pool in self._pools.values()]
+        return [(pool.describe(), pool.chat_facts) for pool in self._pools.values()]
 
     async def own_metrics(self) -> tuple[str, list[Metric]]:
         return self._scraper.own_metrics()
@@ -110,7 +119,7 @@ class Ingress:
         return await self._gossip.meet(other)
 
     async def own_rewrites(self) -> dict[str, list[Row]]:
-        return {name: pool.backend.rewrites.rows() for name, pool in self._pools.items()}
+        return {name: pool.rewrites.rows() for name, pool in self._pools.items()}
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -123,6 +132,27 @@ class Ingress:
             self._log.close()
             for pool in self._pools.values():
                 pool.close()
+
+    async def _load(self, pool: Pool) -> None:
+        """Where there are several models, one whose files are missing must not stop the rest."""
+
+        async def retry() -> None:
+            while isinstance(pool.backend, Unloaded):
+                await asyncio.sleep(_RETRY_SECONDS)
+                with suppress(StartupError, ValueError, OSError):
+                    await load()
+
+        async def load() -> None:
+            await pool.load()
+            self._backends[:] = [each.backend for each in self._pools.values()]
+
+        try:
+            await load()
+        except (StartupError, ValueError, OSError) as error:
+            if len(self._pools) == 1:
+                raise
+            logger.warning("%s gets no requests until this is mended: %s", pool.name, error)
+            self._tasks.append(asyncio.create_task(retry()))
 
     def _tell(self, model: str, rumour: Rumour) -> None:
         self._gossip.tell((model, rumour))
@@ -137,7 +167,7 @@ async def _wait_for_replicas(pools: Sequence[Pool]) -> None:
     while not any(pool.can_serve for pool in pools):
         await asyncio.sleep(0.05)
     deadline = time.monotonic() + _STRAGGLER_SECONDS * (len(pools) > 1)
-    while time.monotonic() < deadline and not all(pool.fleet.is_healthy for pool in pools):
+    while time.monotonic() < deadline and not all(pool.is_healthy for pool in pools):
         await asyncio.sleep(0.05)
 
 

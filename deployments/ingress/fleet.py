@@ -147,7 +147,8 @@ class Fleet(Replicas):
             avoid |= {name for name, each in replicas.items() if not each.has_room(team, most)}
         if replicas.keys() <= avoid:
             raise OverloadedError("Every replica's queue is full.")
-        place = request.follows, avoid, request.priority, may_wait
+        # All teams' held requests are in one queue, which no team may jump.
+        place = request.follows, avoid, 0 if request.team else request.priority, may_wait
         prompt = Prompt(request.id, request.hashes, len(request.prompt), *place, team=request.team)
         if adapter := request.adapter:
             return replace(prompt, adapter=adapter.digest, adapter_bytes=adapter.num_bytes)

@@ -96,6 +96,9 @@ def _read_team(name: str, fields: Any) -> tuple[bytes, Caller]:
 
 def _read_key(fields: dict[str, Any]) -> bytes:
     match fields.get("key"), fields.get("key_sha256"):
+        # This is how a template writes a secret that it did not find.
+        case str(key), _ if key.strip().lower() in ("null", "~", "none"):
+            raise ValueError("its key is missing")
         case str(key), None if KEY.fullmatch(key.strip()):
             return digest(key.strip())
         case None, str(text) if re.fullmatch("[0-9a-fA-F]{64}", text.strip()):

@@ -25,6 +25,7 @@ from deployments.replica.ahead import PrefillAhead
 from deployments.replica.fair_queue import FairQueue
 from deployments.replica.gate import Gate
 from deployments.replica.metrics import ReplicaMetrics
+from deployments.replica.team_metrics import TeamMetrics
 from deployments.replica.tier_metrics import TierMetrics
 from router.messages import Load, Proposal, Repair, Update
 
@@ -56,10 +57,13 @@ class ReplicaCore:
             )
             self.engine = model.start(self.state, self.store)
             on_failure.pop_all()
-        sizes = self.engine.max_running, self.engine.max_batch_tokens
-        self._gate = Gate(FairQueue(self.state, *sizes, lambda *spent: observer.computed(*spent)))
+        sizes, teams = (self.engine.max_running, self.engine.max_batch_tokens), TeamMetrics(metrics)
+        queue = FairQueue(
+            self.state, *sizes, teams.count_seconds, lambda: self.engine.load().adapters
+        )
+        self._gate = Gate(queue)
         observer = ReplicaMetrics(
-            metrics, self.state, self.store, self.engine, tier_metrics, self._gate.count_waiting
+            metrics, self.state, self.store, self.engine, tier_metrics, teams, self._gate
         )
         self._lifecycle = RequestLifecycle(replica_id, self.state, self.engine.spill, observer)
         self.ahead = PrefillAhead(self.engine, self.state, observer.ahead.inc)

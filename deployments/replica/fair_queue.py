@@ -6,7 +6,7 @@ made late, and the rest waits here.
 """
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from math import inf
 from operator import attrgetter
@@ -21,6 +21,7 @@ _CREDIT_SECONDS = 5  # the most of its unused share that a team can save up
 _ACTIVE_SECONDS = 60  # after a team's last request, for which the others leave it room
 _HEADROOM = 1 / 8  # of the batch and of the device, which that room is
 _PENDING_STEPS = 2  # the prompts that the engine has at most, in steps
+_REVIEW_SECONDS = 0.05  # Answers change the teams' order as they go on.
 _ANSWERS = 8  # over about which their mean length is taken
 
 
@@ -38,12 +39,15 @@ class Place:
 class _Account:
     team: Team
     virtual_s: float = 0
-    last_active: float = 0
+    last_active: float = -inf
     paced_until: float = -inf  # when the time that it has taken beside others will be its share
     answer_tokens: float = 0  # a running mean
     waiting: list[Place] = field(default_factory=list)  # in order of rank
     running: set[Place] = field(default_factory=set)
     blocks: Footprint = field(default_factory=Footprint)  # of the running ones' prompts
+
+    def is_active(self, now: float) -> bool:
+        return bool(self.running or self.waiting) or now < self.last_active + _ACTIVE_SECONDS
 
 
 class FairQueue:
@@ -55,9 +59,10 @@ class FairQueue:
         max_running: int,
         max_batch_tokens: int,
         count: Callable[[Team, float], None] = lambda team, seconds: None,
+        loaded_adapters: Callable[[], Container[str]] = frozenset,
     ) -> None:
         """`count` is told of all computing time, once it has been spent."""
-        self._state, self._count = state, count
+        self._state, self._count, self._loaded_adapters = state, count, loaded_adapters
         self._max_running, self._step_tokens = max_running, max_batch_tokens
         self._accounts: dict[Team, _Account] = {}
         self._virtual_s = 0.0  # the latest at which any team was served
@@ -73,6 +78,9 @@ class FairQueue:
         with self._state.lock:
             self._profile = self._state.rates.read(now).steps
         account = self._accounts.setdefault(team := request.team, _Account(team))
+        self._catch_up()
+        if not account.is_active(now):  # Whatever it once had is forgotten.
+            account.virtual_s = self._virtual_s - _CREDIT_SECONDS / team.weight
         account.team, account.last_active = team, now  # Its weight may have changed.
         work = range(min(num_cached, len(request.prompt) - 1), len(request.prompt))
         seconds = self._profile.prefill_seconds(work.start, work.stop)
@@ -82,17 +90,12 @@ class FairQueue:
 
     def release(self, now: float) -> list[Place]:
         """Return the requests that go to the engine now."""
-        active = [
-            each
-            for each in self._accounts.values()
-            if each.running or each.waiting or now < each.last_active + _ACTIVE_SECONDS
-        ]
+        active = [each for each in self._accounts.values() if each.is_active(now)]
         released = []
         while account := self._next_account(active, now):
-            others = [each for each in active if each is not account]
-            if not self._has_room(account, others):
-                break  # Others may not pass it, or the team that needs the least room would win.
-            released.append(self._start(account, others, now))
+            released.append(self._start(account, [a for a in active if a is not account], now))
+        is_contested = len(active) > 1 and any(each.waiting for each in active)
+        self.next_turn = now + _REVIEW_SECONDS if is_contested else inf
         return released
 
     def advance(self, place: Place, delta: Delta) -> None:
@@ -114,6 +117,7 @@ class FairQueue:
     def remove(self, place: Place, now: float) -> None:
         account = self._accounts[place.request.team]
         account.last_active = now
+        self._catch_up()
         if not place.is_running:
             account.waiting.remove(place)
             return
@@ -125,30 +129,38 @@ class FairQueue:
             account.virtual_s -= place.prepaid_s / account.team.weight
             account.answer_tokens += (place.num_generated - account.answer_tokens) / _ANSWERS
 
-    def _next_account(self, active: list[_Account], now: float) -> _Account | None:
-        """Return the least served of those that wait, unless it is taking others' time.
+    def _catch_up(self) -> None:
+        """Time that nobody else wanted is no debt."""
+        busy = (each.virtual_s for each in self._accounts.values() if each.running or each.waiting)
+        self._virtual_s = max(self._virtual_s, min(busy, default=0))
 
-        A team whose requests all run has nothing here to be preferred for. But its answers get
-        only a token in each step, so those who have had more must leave it steps without prompts.
+    def _next_account(self, active: list[_Account], now: float) -> _Account | None:
+        """Return the least served of those that can start a request, unless it takes others' time.
+
+        An answer gets only one token in each step. So while a team that has had less is being
+        answered, the others must leave it steps without prompts.
         """
         for each in active:
             earliest = self._virtual_s - _CREDIT_SECONDS / each.team.weight
             each.virtual_s = max(each.virtual_s, earliest)
-        self.next_turn, is_ahead = inf, False
+        is_ahead = False
         for account in sorted(active, key=attrgetter("virtual_s")):
-            if account.waiting:
-                if not is_ahead or account.paced_until <= now:
-                    return account
-                self.next_turn = min(self.next_turn, account.paced_until)
-            is_ahead |= bool(account.running)
+            may_start = account.waiting and not (is_ahead and now < account.paced_until)
+            if may_start and self._has_room(account, [a for a in active if a is not account]):
+                return account
+            is_answered = any(place.num_generated for place in account.running)
+            if may_start and is_answered:
+                break  # It is busy and wants more, so it will catch up if the others wait.
+            is_ahead |= is_answered
         return None
 
     def _has_room(self, account: _Account, others: list[_Account]) -> bool:
         place = account.waiting[0]
+        if self._num_running >= self._max_running:
+            return False
         ahead = [each for each in account.running if each.rank <= place.rank]
         ahead += (each for o in others if o.virtual_s <= account.virtual_s for each in o.running)
-        is_busy = sum(len(each.work) for each in ahead) >= _PENDING_STEPS * self._step_tokens
-        if is_busy or self._num_running >= self._max_running:
+        if self._count_pending(ahead) >= _PENDING_STEPS * self._step_tokens:
             return False
         if not (others and account.running):
             return True
@@ -159,6 +171,12 @@ class FairQueue:
         num_blocks += self._count_growth(account, place)
         has_seat = len(account.running) + 1 <= _limit(account.team, seats, self._max_running)
         return has_seat and num_blocks <= _limit(account.team, blocks, self._state.num_blocks)
+
+    def _count_pending(self, places: list[Place]) -> int:
+        """Leave out prompts that wait for their adapter, since the engine passes them over."""
+        prompts = [(len(place.work), place.request.adapter) for place in places if place.work]
+        loaded = self._loaded_adapters() if any(adapter for _, adapter in prompts) else ()
+        return sum(count for count, adapter in prompts if not adapter or adapter.digest in loaded)
 
     def _start(self, account: _Account, others: list[_Account], now: float) -> Place:
         """It pays for a typical answer too, or a team could fill the batch before it had paid."""

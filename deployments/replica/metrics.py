@@ -1,6 +1,6 @@
 """What a replica measures of its requests and its engine."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,13 +8,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from cache.capacity import CapacityModel
 from cache.events import Cleared, Event, Source
 from cache.hashing import BlockHash
-from cache.shares import Team
 from cache.tiers.store import ChunkStore
 from deployments.engines.interface import LocalEngine
 from deployments.engines.lifecycle import ActiveRequest, RequestObserver
 from deployments.engines.state import ReplicaState
 from deployments.prometheus import TIER_BYTES, Metrics
 from deployments.protocol import Delta, Part
+from deployments.replica.gate import Gate
+from deployments.replica.team_metrics import TeamMetrics
 from deployments.replica.tier_metrics import TierMetrics
 from router.misses import Cause
 from router.slot_choice import Reason
@@ -32,9 +33,10 @@ class ReplicaMetrics(RequestObserver):
         store: ChunkStore,
         engine: LocalEngine,
         tiers: TierMetrics,
-        count_gated: Callable[[], Mapping[Team, int]],
+        teams: TeamMetrics,
+        gate: Gate,
     ) -> None:
-        self._count_gated, self._teams = count_gated, set[Team]()
+        self._teams, self._gate = teams, gate
         self._state, self._store, self._engine, self._tiers = state, store, engine, tiers
         self._capacity = CapacityModel(state.count_capacity(), state.hasher.block_size)
         state.log.listeners.append(self._on_event)
@@ -54,34 +56,21 @@ class ReplicaMetrics(RequestObserver):
         self._selections = metrics.counter(
             "slot_selections", "Requests, by how their slot was chosen.", reason=get_args(Reason)
         )
-        self._team_tokens = metrics.counter("team_tokens", "Tokens, by team.", team=(), kind=())
-        self._team_seconds = metrics.counter(
-            "team_compute_seconds", "Computing time, by the replica's profile.", team=()
-        )
         metrics.registry.register(self)
-
-    def computed(self, team: Team, seconds: float) -> None:
-        self._team_seconds.labels(team.name).inc(seconds)
 
     def accepted(self, active: ActiveRequest) -> None:
         self._selections.labels(active.slot.reason).inc()
-        if (team := active.request.team) and team not in self._teams:
-            self._teams.add(team)
-            for kind in "cached", "computed", "generated":
-                self._team_tokens.labels(team.name, kind)
 
     def advanced(self, active: ActiveRequest, delta: Delta) -> None:
         self._generated.inc(len(delta.tokens))
-        if team := active.request.team:
-            self._team_tokens.labels(team.name, "generated").inc(len(delta.tokens))
+        self._teams.count_tokens(active.request.team, generated=len(delta.tokens))
         if delta.start and active.request.is_new:  # As in `usage`, a prompt counts once.
             for source, num_tokens in delta.start.found.items():
                 self._prompt_tokens.labels(source).inc(num_tokens)
             num_computed = len(active.request.prompt) - delta.start.cached_tokens
             self._prompt_tokens.labels("computed").inc(num_computed)
-            if team:
-                self._team_tokens.labels(team.name, "cached").inc(delta.start.cached_tokens)
-                self._team_tokens.labels(team.name, "computed").inc(num_computed)
+            cached = delta.start.cached_tokens
+            self._teams.count_tokens(active.request.team, cached=cached, computed=num_computed)
             for cause, num_tokens in delta.start.missed.items():
                 self._missed.labels(cause).inc(num_tokens)
             if rewritten := active.request.rewritten:
@@ -108,15 +97,10 @@ class ReplicaMetrics(RequestObserver):
         yield held
         yield from self._engine.own_metrics()
         yield GaugeMetricFamily("warmslot_requests_running", "In the batch.", load.num_running)
-        gated = self._count_gated()
+        gated = self._gate.count_waiting()
         num_waiting = load.num_waiting + sum(gated.values())
         yield GaugeMetricFamily("warmslot_requests_waiting", "In the queue.", num_waiting)
-        by_team = GaugeMetricFamily(
-            "warmslot_team_requests_waiting", "Waiting for their team's turn.", labels=["team"]
-        )
-        for team in self._teams | gated.keys():
-            by_team.add_metric([team.name], gated.get(team, 0))
-        yield by_team
+        yield self._teams.waiting(gated)
         yield CounterMetricFamily(
             "warmslot_preemptions",
             "Requests sent back to the queue because blocks ran out.",

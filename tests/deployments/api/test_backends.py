@@ -1,7 +1,9 @@
 """Several models and adapters behind one API, and whose cache a request may use."""
 
+import asyncio
 from dataclasses import replace
 from itertools import product
+from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
@@ -13,6 +15,8 @@ from deployments.api.credentials import CALLER, Caller
 from deployments.api.jobs import Services
 from deployments.api.response_store import ResponseStore
 from deployments.api.routes import create_app
+from deployments.config import Settings
+from deployments.ingress import deployment, pool
 from deployments.protocol import Adapter, OverloadedError
 from tests.deployments.api.scripted import BODIES, CHAT, COMPLETIONS, HELLO, ScriptedEngine
 
@@ -137,3 +141,29 @@ async def test_a_full_store_forgets_the_responses_of_the_team_with_the_most():
     for number in range(30):
         store.write({bytes([number]): "x" * 700}, Team("flood"))
     assert store.read_own([b"quiet", bytes([20]), bytes([21])]).keys() == {b"quiet", bytes([21])}
+
+
+async def test_a_model_whose_files_are_missing_is_down_alone_until_they_are_back(
+    model_dir, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(deployment, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "count_wanted", AsyncMock(return_value=1))
+    monkeypatch.setattr(pool, "chat_facts", lambda planner: {})
+    folders = {"lost": tmp_path / "lost", "kept": model_dir}
+    ingress = Mock(_backends=[], _tasks=[], _pools={})
+    for name, folder in folders.items():
+        settings = Settings(model=str(folder), served_model_name=name)
+        ingress._pools[name] = pool.Pool(settings, Mock(), "id", None)
+    for each in ingress._pools.values():
+        await deployment.Ingress._load(ingress, each)
+    transport = httpx.ASGITransport(create_app(Services(ingress._backends)))
+    http = httpx.AsyncClient(transport=transport, base_url="http://x")
+
+    async def statuses():
+        bodies = [{"prompt": "x", "model": name} for name in (None, "lost", "kept")]
+        return [(await http.post("/tokenize", json=body)).status_code for body in bodies]
+
+    assert await statuses() == [503, 503, 200] and "lost gets no requests" in caplog.text
+    folders["lost"].symlink_to(model_dir)
+    await asyncio.wait_for(*ingress._tasks, 60)
+    assert await statuses() == [200] * 3

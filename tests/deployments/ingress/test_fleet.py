@@ -9,7 +9,7 @@ import pytest
 from cache.events import Stored
 from cache.hashing import BlockHasher
 from cache.keys import shorten
-from cache.shares import NO_TEAM
+from cache.shares import NO_TEAM, Team
 from deployments.config import Settings
 from deployments.ingress.deployment import _budget
 from deployments.ingress.failover import Failover
@@ -19,6 +19,7 @@ from deployments.protocol import (
     Delta,
     EngineError,
     OverloadedError,
+    Request,
     SilentError,
     Start,
     UnavailableError,
@@ -200,3 +201,9 @@ async def test_the_router_hears_of_a_tool_call_even_across_a_failover(
     async for _ in Failover(fleet, lambda: None).generate(request(call_marker=marker)):
         pass
     assert fleet.router.traffic.has_agents == (marker == (2, 3))
+
+
+@pytest.mark.parametrize(("team", "expected"), [(NO_TEAM, -1), (Team("t"), 0)])
+async def test_a_team_cannot_jump_the_held_requests(new_fleet, controls, team, expected):
+    request = Request("r", [1], [], 1, priority=-1, team=team)
+    assert (await new_fleet(controls)).decide(request).prompt.priority == expected

@@ -61,7 +61,7 @@ def test_it_is_read_as_people_save_it(file, saved):
     assert (b.team.name, b.team.weight, b.models) == ("b", 1, {"x", "y"})
 
 
-@pytest.mark.parametrize("typed", ["0123", "1e5", "no", "null"])
+@pytest.mark.parametrize("typed", ["0123", "1e5", "no"])
 def test_a_key_stays_the_text_that_was_typed(file, typed):
     file.write_text(f"a:\n  key: {typed}\n")
     assert list(TeamsFile(str(file)).teams) == [digest(typed)]
@@ -76,7 +76,9 @@ def test_a_key_stays_the_text_that_was_typed(file, typed):
         ("a: {key: x, SECRET: 1}", "its fields can be"),
         ("a: {key: [SECRET", "line 1: not valid YAML"),
         ("a: {key: *SECRET}", "not valid YAML"),
+        ("a:\n\tkey: SECRET", "line 2: not valid YAML: use spaces in place of tabs"),
         ("a: {key: SECRET too}", "without spaces"),
+        *((f"a: {{key: {word}}}", "its key is missing") for word in ("null", "~", "None")),
         ("a: {key: }", "it needs a key"),
         ("a: {key_sha256: SECRET}", "64 hex digits"),
         (f"a: {{key: SECRET, key_sha256: {HASHED}}}", "or else"),

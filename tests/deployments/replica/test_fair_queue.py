@@ -14,7 +14,7 @@ from cache.profile import Profile, Work
 from cache.rates import Rates
 from cache.shares import NO_TEAM, Team
 from deployments.engines.scheduling.step import Result
-from deployments.protocol import OverloadedError
+from deployments.protocol import Adapter, OverloadedError
 from deployments.replica.fair_queue import FairQueue
 from router.messages import Proposal
 from tests.engines import HASHER
@@ -31,6 +31,7 @@ class Shared(ToyReplica):
         self.state.rates.read = lambda now: Rates(0.001, profile=PROFILE)
         self.queue, self.rng = FairQueue(self.state, 32, 256), random.Random(0)
         self.places, self.arrivals, self.seconds = {}, {}, Counter()
+        self.has_news = False
         self.first_tokens, self.floods, self.clients = defaultdict(list), {}, 72
 
     def text(self, length):
@@ -39,7 +40,7 @@ class Shared(ToyReplica):
     def offer(self, team, prompt, max_tokens, **fields):
         request = make_request(self.hasher, prompt, max_tokens, team=team, **fields)
         self.queue.add(request, 16 * len(self.pool.match(request.hashes)), self.now)
-        self.arrivals[request.id] = self.now
+        self.arrivals[request.id], self.has_news = self.now, True
 
     def run(self, seconds):
         end = self.now + seconds
@@ -49,9 +50,11 @@ class Shared(ToyReplica):
                 num_waiting = len(self.queue.waiting().get(team, ()))
                 for _ in range(self.clients - num_running - num_waiting):
                     self.offer(team, self.text(length), max_tokens, **fields)
-            for place in self.queue.release(self.now):
-                self.places[place.request.id] = place
-                self.submit(place.request)
+            if self.has_news or self.now >= self.queue.next_turn:  # when the gate would ask
+                self.has_news = False
+                for place in self.queue.release(self.now):
+                    self.places[place.request.id] = place
+                    self.submit(place.request)
             self._step()
 
     def _step(self):
@@ -62,6 +65,7 @@ class Shared(ToyReplica):
         results = [Result([1] * span.samples) for span in step.spans]
         for name, delta in self.scheduler.commit(step, results, self.now).items():
             self.queue.advance(place := self.places[name], delta)
+            self.has_news |= bool(delta.prefill or delta.finish_reason)
             if delta.prefill:
                 waited = self.now - self.arrivals[name]
                 self.first_tokens[place.request.team].append((waited, delta.prefill.cached_tokens))
@@ -125,6 +129,39 @@ def test_without_pressure_nobody_waits_however_much_it_has_had():
         replica.offer(FLOOD, replica.text(32), 2)
         replica.run(0.3)
     assert sum(waited < 0.1 for waited, _ in replica.first_tokens[FLOOD]) == 20
+
+
+@pytest.mark.parametrize("pause", [0, 100])
+def test_time_that_nobody_else_wanted_is_no_debt(pause):
+    replica = Shared()
+    replica.offer(QUIET, replica.text(8), 3000)
+    replica.run(34 + pause)
+    replica.floods[FLOOD] = *PROMPTS, {}
+    replica.run(1 if pause else 8)
+    replica.offer(QUIET, replica.text(96), 1)
+    replica.run(0.7)
+    assert len(replica.first_tokens[QUIET]) == 2
+
+
+def test_prompts_that_wait_for_their_adapter_hold_up_nobody():
+    replica = Shared()
+    for _ in range(4):
+        replica.offer(QUIET, replica.text(600), 1, adapter=Adapter("a", "not loaded", 1))
+    replica.offer(QUIET, replica.text(600), 1)
+    assert len(replica.queue.release(0)) == 5
+
+
+def test_a_team_pays_for_the_growth_of_its_own_answers_with_its_own_leases():
+    replica = Shared(num_blocks=1024)
+    replica.offer(FLOOD, replica.text(16), 1500)
+    replica.run(20)
+    for _ in range(10):
+        replica.offer(QUIET, replica.text(480), 1)
+    replica.run(8)
+    for _ in range(28):
+        replica.offer(FLOOD, replica.text(16), 8)
+    replica.run(5)
+    assert replica.state.lease_shares.num_blocks[QUIET] == 300
 
 
 def test_priority_orders_a_teams_own_requests():
