@@ -70,7 +70,10 @@ def parse_config(text: str) -> dict[str, Any]:
         kinds, least = ((int,), 1) if key == "r" else ((int, float), 0)
         for value in config.setdefault(key, 8), *patterns.values():
             if type(value) not in kinds or not least <= value < 1e9:
-                raise ValueError(f"{value!r} is not valid in {key} or {patterns_key}")
+                kind = "a number" if float in kinds else "an integer"
+                raise ValueError(
+                    f"{key} and {patterns_key} take {kind} from {least}, not {value!r}"
+                )
     return config
 
 

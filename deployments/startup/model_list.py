@@ -23,9 +23,11 @@ def with_config(args: Mapping[str, Any]) -> dict[str, Any]:
     if not (name := str(args.get("config") or "").strip()):
         return dict(args)
     try:
-        found = read_yaml(Path(name).expanduser()) or {}
+        found = read_yaml(Path(name).expanduser())
     except ValueError as error:
         raise StartupError(f"config: {error}") from None
+    if found is None:  # Most likely it failed to be written, and the default model is not meant.
+        raise StartupError(f"config: {name} is empty: give it settings, or {{}} for the defaults")
     if isinstance(found, dict) and "applications" in found:  # a cluster's Serve file
         match found["applications"]:
             case [{**application}]:

@@ -30,6 +30,8 @@ def read_yaml(path: Path, is_secret: bool = False) -> Any:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f", line {mark.line + 1}" if mark else ""
         cause = "" if is_secret or not problem else f": {problem}"
+        if mark and text[mark.index : mark.index + 1] == "\t":
+            cause = ": use spaces in place of tabs"
         raise ValueError(f"{path}{place}: not valid YAML{cause}") from None
 
 

@@ -45,6 +45,10 @@ def test_a_clusters_serve_file_is_a_config_too():
     [
         (None, "No such file"),
         ("slots: [", "line 1: not valid YAML"),
+        ("models:\n\t- a", "line 2: not valid YAML: use spaces in place of tabs"),
+        ("", "is empty"),
+        ("# slots: 1\n", "is empty"),
+        ("[]", "must hold settings"),
         ("- slots", "must hold settings"),
         ("slots: 1\nslots: 2", "line 2: this name is also on line 1"),
         ("applications: []", "exactly one application"),
@@ -58,7 +62,7 @@ def test_a_clusters_serve_file_is_a_config_too():
     ],
 )
 def test_a_bad_config_is_named(tmp_path, text, message):
-    if text:
+    if text is not None:
         (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(StartupError, match=message):
         split(config=tmp_path / "config.yaml")

@@ -100,6 +100,11 @@ def test_an_option_that_would_change_the_output_is_refused_by_name(folder, confi
         folder.write(**config).refuses(rf"\b{min(config)}\b", engine)
 
 
+@pytest.mark.parametrize("rank", [4.0, "4"])
+def test_a_rank_of_another_type_is_refused_with_the_type_to_use(folder, rank):
+    folder.write(r=rank).refuses("take an integer from 1")
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
