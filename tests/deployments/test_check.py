@@ -227,6 +227,12 @@ def test_a_response_template_says_how_replies_are_read(folder, is_own):
         assert read(plan.parser(), [broken]) == ("", broken, [])
 
 
+def test_a_response_template_that_is_not_json_is_called_so(folder):
+    (file := folder / "response.json").write_text("{'version': 1}")
+    with pytest.raises(ValueError, match=r"response\.json is not JSON: .* line 1"):
+        ServedModel.for_settings(Settings(response_template=str(file)), folder)
+
+
 def test_a_models_response_template_of_a_later_version_is_passed_over(folder, caplog):
     edit(folder / "tokenizer_config.json", response_template=DECLARED | {"version": 2})
     assert ServedModel.for_settings(Settings(), folder).planner.declared is None

@@ -48,6 +48,8 @@ def _read_response_template(path: str) -> ResponseTemplate:
     spec = _read(path, "response_template")
     try:
         return ResponseTemplate(json.loads(spec) if isinstance(spec, str) else spec)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"response_template: {path} is not JSON: {error}") from None
     except ValueError as error:
         raise ValueError(f"response_template: {path}: {error}") from None
 
