@@ -128,20 +128,18 @@ class Traffic:
         return seconds, usage["prompt_tokens_details"]["cached_tokens"]
 
 
-async def isolation(traffic: Traffic, capacity: dict[str, float], peer: bool) -> list[str]:
+async def isolation(traffic: Traffic, capacity: dict[str, float]) -> list[str]:
     problems = []
     async with traffic.meanwhile():
         alone_s, alone_hits = await traffic.converse("quiet")
     print(f"Alone: first token in {alone_s:.3f} s, hit rate {alone_hits:.3f}", flush=True)
     for name, work in WORKS.items():
-        # Under the flood's own key, it is treated as it would be on a server without teams.
-        for team in ("quiet", "flood") if peer else ("quiet",):
-            async with traffic.meanwhile(traffic.flood("flood", work, OVERLOAD * capacity[name])):
-                seconds, hits = await traffic.converse(team)
-            ratio, key = seconds / alone_s, "its own" if team == "quiet" else "the flood's"
-            print(f"Flood of {name}, {key} key: {ratio:.2f} times, hit rate {hits:.3f}", flush=True)
-            if team == "quiet" and (ratio > 2 or hits < alone_hits - 0.1):
-                problems.append(f"a flood of {name} hurt the quiet team")
+        async with traffic.meanwhile(traffic.flood("flood", work, OVERLOAD * capacity[name])):
+            seconds, hits = await traffic.converse("quiet")
+        ratio = seconds / alone_s
+        print(f"Beside a flood of {name}: {ratio:.2f} times that, hit rate {hits:.3f}", flush=True)
+        if ratio > 2 or hits < alone_hits - 0.1:
+            problems.append(f"a flood of {name} hurt the quiet team")
     if not traffic.statuses["flood", 429]:
         problems.append("nothing was refused, so this was no overload")
     return problems
@@ -173,7 +171,7 @@ async def run(server: Server, options: argparse.Namespace) -> list[str]:
             print(f"Capacity for {name}: {capacity[name]:.2f} requests/s", flush=True)
         problems = []
         if options.only != "weights":
-            problems += await isolation(traffic, capacity, options.peer)
+            problems += await isolation(traffic, capacity)
         if options.only != "isolation":
             problems += await weights(traffic, capacity)
     failed = [each for each in traffic.statuses if each[1] != 200 and each != ("flood", 429)]
@@ -185,7 +183,6 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="of the server")
     parser.add_argument("--seconds", type=float, default=60, help="for which each rate is measured")
     parser.add_argument("--only", choices=["isolation", "weights"])
-    parser.add_argument("--peer", action="store_true", help="also converse under the flood's key")
     options = parser.parse_args()
     settings = SETTINGS | dict(each.split("=", 1) for each in options.settings)
     with tempfile.TemporaryDirectory() as folder:
