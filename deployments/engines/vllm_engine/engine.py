@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from prometheus_client import REGISTRY
@@ -82,6 +83,7 @@ class VllmEngine:
             available = state.count_available(request.hashes, wanted)
             seconds = state.estimate_prefill(request, num_cached, arrival)
             num_left = len(request.prompt) - num_cached * state.hasher.block_size
+            ticket = replace(ticket, num_urgent=num_left * request.is_urgent)
             progress = mirror.requests[request.id] = Progress(request, num_left)
         try:
             priority = int(1000 * virtual_arrival(request, arrival, seconds))

@@ -72,11 +72,12 @@ class Ticket:
     num_saved_tokens: int  # the leading ones that every tier has
     stored_point: int  # the furthest block to which a tier or a peer could restore it
     junction: int  # the block at which it parts from what the tiers hold
+    num_urgent: int = 0  # the tokens that it has to compute, if it is urgent
 
     def pack(self) -> list[Any]:
         """vLLM sends only plain values, and copies each item of a list."""
         counts = len(self.hashes), self.num_saved_tokens, self.stored_point, self.junction
-        return [self.request_id, b"".join(self.hashes), *counts]
+        return [self.request_id, b"".join(self.hashes), *counts, self.num_urgent]
 
     @classmethod
     def unpack(cls, packed: list[Any]) -> Self:

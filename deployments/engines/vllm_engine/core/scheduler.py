@@ -1,4 +1,4 @@
-"""Our part of vLLM's scheduler. It takes in leases and sends out reports, and schedules nothing."""
+"""Our part of vLLM's scheduler. It takes leases, sends reports, and lets urgent prompts by."""
 
 import logging
 import pickle
@@ -22,6 +22,7 @@ from deployments.engines.vllm_engine.core.groups import GroupMap, map_groups
 from deployments.engines.vllm_engine.core.link import Link
 from deployments.engines.vllm_engine.core.pool import WarmslotPool
 from deployments.engines.vllm_engine.core.tracked import Tracked
+from deployments.engines.vllm_engine.core.urgency import Urgency
 from deployments.engines.vllm_engine.messages import Options, Report, Shape, Status, Ticket
 from deployments.engines.vllm_engine.remote import connect
 
@@ -47,6 +48,7 @@ class SchedulerFactory:
 class WarmslotScheduler(Scheduler):
     def __init__(self, options: Options, arguments: dict[str, Any]) -> None:
         super().__init__(**arguments)
+        self.max_num_scheduled_tokens: int
         self._hasher, self._pool = options.hasher, self.kv_cache_manager.block_pool
         groups, self._shape = self._survey(options)
         planner, leases = self._shape.planner, Leases()
@@ -67,19 +69,25 @@ class WarmslotScheduler(Scheduler):
         self._under_way: deque[tuple[Work, float]] = deque()  # steps, and when each was scheduled
         self._timed: list[tuple[Work, float]] = []
         self._last_step_end = 0.0
+        self._urgency = Urgency(self.max_num_scheduled_tokens)
         options.folder.shape_file.write_bytes(pickle.dumps(self._shape))
 
     def add_request(self, request: Any) -> None:
         ticket = Ticket.unpack(request.sampling_params.extra_args.pop("warmslot"))
         tracked = Tracked(request, ticket, self._hasher, self._shape.planner)
         self._tracked[request.request_id] = tracked
+        if ticket.num_urgent:
+            self._urgency.add(request, ticket.num_urgent, time.monotonic())
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         self._directory.now = time.monotonic()
         for slot in self._link.take_slots():
             self._leases[type(slot)].update(slot)
+        step = self.running, self.current_step + 1, self._directory.now
+        self.max_num_scheduled_tokens = self._urgency.make_way(*step)
         output = super().schedule(*args, **kwargs)
+        self._urgency.scheduled(output.num_scheduled_tokens)
         if scheduled := output.num_scheduled_tokens.items():
             work = Work.of(self._count_span(self._tracked[name], n) for name, n in scheduled)
             self._under_way.append((work, self._directory.now))

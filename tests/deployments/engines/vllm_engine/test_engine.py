@@ -69,6 +69,30 @@ async def test_a_lease_outlives_a_flood_of_one_off_prompts(
     assert replica.engine._llm.vllm_config.kv_transfer_config is None
 
 
+async def test_an_urgent_prompt_passes_one_that_has_begun_and_waits_if_it_finds_no_room(
+    engines, tmp_path
+):
+    sizes = {"kv_cache_tokens": 4096, "ram_cache": 0, "max_batch_tokens": 32}
+    engine = start(engines, build_tiny_model(tmp_path, **LONG), **sizes).engine
+    long = text("long", 3000)
+
+    async def beside_long(prompt):
+        await engine.clear()
+        running = asyncio.create_task(answer(engine, long, 8))
+        while not any(each.start for each in engine.load().queue):
+            await asyncio.sleep(0.001)
+        tokens, _ = await answer(engine, prompt, 1, is_urgent=True)
+        num_left = engine.load().queued_tokens
+        assert (tokens, (await running)[0]) == (
+            greedy(tmp_path, prompt)[:1],
+            greedy(tmp_path, long),
+        )
+        return num_left
+
+    assert await beside_long(text("short", 100)) > 1000
+    await asyncio.wait_for(beside_long(text("too large to fit beside it", 3000)), 120)
+
+
 @pytest.mark.thorough
 async def test_layers_of_two_sizes_in_one_group_are_stored_and_leak_no_block(engines, tmp_path):
     """vLLM shows its scheduler one of this group's layers, and its workers all of them."""
