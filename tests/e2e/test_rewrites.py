@@ -38,7 +38,7 @@ def counters(server):
     counted = {f"warmslot_{name}_tokens_total": Counter() for name in names}
     for sample in server.samples():
         if sample.name in counted:
-            [label] = sample.labels.keys() - {"replica"}
+            [label] = sample.labels.keys() - {"replica", "model"}
             counted[sample.name][sample.labels[label]] += sample.value
     return list(counted.values())
 
