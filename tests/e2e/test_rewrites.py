@@ -110,6 +110,7 @@ def test_the_operator_sees_who_lost_how_much(server, log):
         lost = (counters(server)[0] - before)["rewritten"]
     first, *_ = server.http.get("/rewrites").json()["rewrites"]
     assert first.pop("last_seen") > 0
+    assert first.pop("model") == server.replicas()[0]["model"]
     what = {"part": "system", "change": "edited", "place": "system"}
     assert first == {
         "client": name[:128],
