@@ -46,6 +46,10 @@ class _Account:
     running: set[Place] = field(default_factory=set)
     blocks: Footprint = field(default_factory=Footprint)  # of the running ones' prompts
 
+    def expect_answer(self, place: Place) -> float:
+        """Return the tokens that a request is likely to generate."""
+        return min(self.answer_tokens, place.request.max_tokens)
+
     def is_active(self, now: float) -> bool:
         return bool(self.running or self.waiting) or now < self.last_active + _ACTIVE_SECONDS
 
@@ -168,7 +172,8 @@ class FairQueue:
         leased = self._state.lease_shares.num_blocks
         blocks = {each.team: max(len(each.blocks), leased.get(each.team, 0)) for each in others}
         num_blocks = len(account.blocks) + account.blocks.count_new(place.request.hashes)
-        num_blocks += self._count_growth(account, place)
+        growth = (len(account.running) + 1) * account.expect_answer(place)
+        num_blocks += int(growth / self._state.hasher.block_size)  # that its answers will fill
         has_seat = len(account.running) + 1 <= _limit(account.team, seats, self._max_running)
         return has_seat and num_blocks <= _limit(account.team, blocks, self._state.num_blocks)
 
@@ -181,8 +186,8 @@ class FairQueue:
     def _start(self, account: _Account, others: list[_Account], now: float) -> Place:
         """It pays for a typical answer too, or a team could fill the batch before it had paid."""
         place = account.waiting.pop(0)
-        answer_tokens = min(account.answer_tokens, place.request.max_tokens)
-        place.is_running, place.prepaid_s = True, self._added_seconds(place.work, answer_tokens)
+        place.is_running = True
+        place.prepaid_s = self._added_seconds(place.work, account.expect_answer(place))
         busy = [each for each in others if each.running]
         if others:  # A client's priority has ordered its team's requests, and must do no more.
             is_behind = any(each.virtual_s > account.virtual_s for each in busy)
@@ -206,11 +211,6 @@ class FairQueue:
         profile = self._profile
         each = profile.token_s + profile.read_s * computed.stop
         return profile.prefill_seconds(computed.start, computed.stop) + each * num_generated
-
-    def _count_growth(self, account: _Account, place: Place) -> int:
-        """Estimate the blocks that a team's answers will fill, with one more among them."""
-        answer_tokens = min(account.answer_tokens, place.request.max_tokens)
-        return int((len(account.running) + 1) * answer_tokens / self._state.hasher.block_size)
 
 
 def _limit(team: Team, others: dict[Team, int], total: int) -> float:

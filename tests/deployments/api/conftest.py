@@ -60,11 +60,6 @@ def services(engine, model, observer, max_context, deadlines, budget):
 
 
 @pytest.fixture
-def backend(services):
-    return services.backends[0]
-
-
-@pytest.fixture
 def app(services):
     return create_app(services)
 
