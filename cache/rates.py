@@ -18,6 +18,7 @@ _HALF_LIFE_SECONDS = 120
 _SHAPES, _STEPS_OF_A_SHAPE = 96, 6  # that are kept for the fit
 _GOOD_FIT = 0.02  # A profile that errs by less is kept.
 _REFIT_SECONDS = 60  # of computing; at first the fits come sooner
+_SETTLED_SECONDS = 5  # of computing, after which one warm-up or pause no longer decides the rates
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class Rates:
     peer: float = 0.0
     profile: Profile | None = None
     measured: Mapping[Source, float] = field(default_factory=dict)  # the copies, never faded
+    is_settled: bool = True  # It has computed for long enough to be compared with others.
 
     @property
     def compute(self) -> float:
@@ -84,6 +86,10 @@ class _StepFit:
         self._seconds += seconds
         self._error += abs((self.profile or Profile()).step_seconds(work) - seconds)
 
+    @property
+    def is_settled(self) -> bool:
+        return self._seconds >= _SETTLED_SECONDS
+
     def refit_if_due(self) -> None:
         # Steps with a prompt alone cannot tell the cost of a step from that of its tokens.
         if self._seconds < self._next_fit or not self._has_decoded:
@@ -118,4 +124,5 @@ class RateMeter:
         prefill = self._prefill.faded(0.0) if self._prefill.tokens else None
         copies = {name: mean.faded(now) for name, mean in self._copies.items()}
         measured = {name: mean.seconds / mean.tokens for name, mean in self._unfaded.items()}
-        return Rates(prefill, **copies, profile=self._fit.profile, measured=measured)
+        profile, is_settled = self._fit.profile, self._fit.is_settled
+        return Rates(prefill, **copies, profile=profile, measured=measured, is_settled=is_settled)

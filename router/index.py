@@ -58,6 +58,7 @@ class ReplicaIndex:
         self.coming_adapters: dict[str, str] = {}  # that promised requests will load, by their ids
         self._yielding: set[str] = set()  # those of them that will be deferred
         self._heard: deque[tuple[float, str]] = deque()  # other routers' among them, and until when
+        self._ended: list[int] = []  # the lengths of finished requests that `load` still includes
 
     @property
     def queued_tokens(self) -> int:
@@ -75,7 +76,8 @@ class ReplicaIndex:
 
     @property
     def context_tokens(self) -> int:
-        return self.load.context_tokens + sum(each.stop for each in self._unaccepted.values())
+        coming = sum(each.stop for each in self._unaccepted.values())
+        return max(0, self.load.context_tokens - sum(self._ended)) + coming
 
     @property
     def room(self) -> int:
@@ -86,7 +88,9 @@ class ReplicaIndex:
     @property
     def num_requests(self) -> int:
         """Those that its engine has, or is about to."""
-        return self.load.num_running + self.num_waiting - sum(map(len, self.load.gated.values()))
+        load = self.load
+        num_absent = sum(map(len, load.gated.values())) + len(self._ended)
+        return max(0, load.num_running + load.num_waiting - num_absent) + len(self._unaccepted)
 
     @property
     def num_waiting(self) -> int:
@@ -175,6 +179,11 @@ class ReplicaIndex:
             if others := promised.pop(block) - 1:
                 promised[block] = others
 
+    def ended(self, request_id: str, num_tokens: int) -> None:
+        """Take a request out of the load, since its next turn may come before the next update."""
+        if self._unaccepted.pop(request_id, None) is None:
+            self._ended.append(num_tokens)
+
     def apply(self, update: Update, now: float) -> None:
         if update.is_snapshot:
             self.slots = []
@@ -187,6 +196,7 @@ class ReplicaIndex:
             self._apply(event)
         while self._heard and self._heard[0][0] < now:
             self.settle(self._heard.popleft()[1])
+        self._ended.clear()
         self.seq, self.load, self.rates = update.seq, update.load, update.rates
         self.capacity, self.num_leases = update.capacity, update.num_leases
         self._num_warm, self.num_marked = update.num_warm, update.num_marked

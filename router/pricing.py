@@ -45,6 +45,7 @@ class _Pricing:
         measured = [replica.rates for replica in replicas if replica.rates.prefill] or [Rates()]
         self._typical = median_profile(rates.steps for rates in measured)
         self._typical_compute = median_high(rates.compute for rates in measured)
+        self._is_typical_settled = 2 * sum(rates.is_settled for rates in measured) > len(measured)
         self._crowd = 1.5 * sum(replica.num_requests for replica in replicas) / len(replicas)
         self._begins = bool(ancestry.forks) and ancestry.num_seen == ancestry.num_common
         self._fewest_leases = min(replica.num_leases for replica in replicas)
@@ -92,7 +93,7 @@ class _Pricing:
         Either alone misleads: a fit to short prompts only guesses at long ones, and long prompts
         make the latest steps slow. A replica that is taken for slow gets no work to correct that.
         """
-        if not rates.prefill:
+        if not (rates.prefill and rates.is_settled and self._is_typical_settled):
             return False
         fitted = rates.steps.typical_step_s / self._typical.typical_step_s
         latest = rates.compute / self._typical_compute

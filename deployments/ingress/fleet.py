@@ -190,7 +190,9 @@ class Fleet(Replicas):
             del self.placed[request.id]
             if stream := self._streams.pop(request.id, None):
                 entry.output += stream.unread
-            if not entry.start:  # It may never have arrived, and then no event will settle it.
+            if entry.start:
+                replica.ended(request.id, len(request.prompt) + len(entry.output))
+            else:  # It may never have arrived, and then no event will settle it.
                 replica.settle(request.id)
             if may_return:
                 self.router.interrupted(decision)

@@ -33,6 +33,14 @@ def test_there_is_no_profile_until_it_has_both_computed_a_prompt_and_decoded(wor
     assert run(meter, [second]).step_seconds(PROMPT) == pytest.approx(KNOWN.step_seconds(PROMPT))
 
 
+def test_rates_settle_after_five_seconds_of_computing():
+    meter = RateMeter()
+    run(meter, [(PROMPT, 4)])
+    assert not meter.read(0).is_settled
+    run(meter, [(DECODE, 1)])
+    assert meter.read(0).is_settled
+
+
 def test_a_known_profile_is_found_despite_a_slow_first_step_and_pauses():
     found = run(RateMeter(), [(PROMPT, 5), *timed_steps(KNOWN, 0, outliers=(5,))])
     assert astuple(found) == pytest.approx(astuple(KNOWN), rel=0.15, abs=0)

@@ -54,6 +54,8 @@ def test_a_much_slower_replica_is_avoided():
         pytest.param(Rates(1.2e-3, profile=Profile(token_s=1e-3, pair_s=5e-6)), id="a poor fit"),
         pytest.param(Rates(5e-3, profile=Profile(token_s=1e-3)), id="long prompts of late"),
         pytest.param(Rates(2e-4, profile=Profile(token_s=1e-3, pair_s=5e-6)), id="at odds"),
+        pytest.param(Rates(5e-3, is_settled=False), id="a slow first step"),
+        pytest.param(Rates(2e-4, is_settled=False), id="a quick first step"),
     ],
 )
 def test_one_odd_measurement_does_not_starve_a_replica(num_replicas, odd):

@@ -2,11 +2,12 @@
 
 import asyncio
 from contextlib import aclosing
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
-from cache.events import Stored
+from cache.events import Accepted, Stored
 from cache.hashing import BlockHasher
 from cache.keys import shorten
 from cache.shares import NO_TEAM, Team
@@ -163,6 +164,30 @@ async def test_a_queued_requests_place_is_known_until_it_ends(new_fleet, control
     calls.queues["a"].put_nowait(Delta([7], "length", Start({})))
     await waiting
     assert not fleet.placed
+
+
+@pytest.mark.parametrize("heard", [None, Load(num_waiting=1), Load(num_running=1)])
+async def test_a_turn_does_not_make_way_for_the_one_that_has_just_ended(
+    new_fleet, controls, calls, heard
+):
+    control, fleet = controls["a"], await new_fleet({"a": controls["a"]})
+    index, turn = fleet.router.replicas["a"], asyncio.create_task(collect(fleet))
+    await eventually(lambda: calls.sent)
+    if heard:
+        control.load = replace(heard, context_tokens=len(request().prompt))
+        control.state.log.emit(Accepted(calls.sent[0][1].id))
+        await eventually(lambda: index.load == control.load)
+    assert index.num_requests == 1
+    updates = asyncio.Event()
+    control.before_answering = lambda method: updates.wait()
+    await asyncio.sleep(0.01)
+    calls.queues["a"].put_nowait(Delta([7], "length", Start({})))
+    await turn
+    assert (index.num_requests, index.context_tokens) == (0, 0)
+    control.load = Load(num_running=2, context_tokens=50)
+    updates.set()
+    await eventually(lambda: index.load == control.load)
+    assert (index.num_requests, index.context_tokens) == (2, 50)
 
 
 async def test_a_new_request_is_refused_when_every_queue_is_full(new_fleet, controls, calls):
