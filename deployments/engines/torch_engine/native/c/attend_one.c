@@ -4,15 +4,18 @@
 #include "attention.h"
 
 #define MAX_HEADS 3  // With four keys, or four vectors of a value, their sums fill the registers.
+#define STREAMS (LANES == 16 ? 4 : 1)  // Xeons read four places at once faster than one.
 
-// Fetches the next chunk in the order of its addresses, a little at a time.
+// Fetches the next chunk, a little at a time, from each of its equal parts in turn.
 typedef struct {
-    const half *const *row;
-    int offset, row_size;
+    const half *const *row;  // in the first part
+    int offset, row_size, stream;
 } Fetcher;
 
 INLINE void fetch(Fetcher *f, int count) {
-    prefetch(*f->row + f->offset, count * sizeof(half));
+    prefetch(f->row[f->stream * (CHUNK / STREAMS)] + f->offset, count * sizeof(half));
+    if (++f->stream < STREAMS) return;
+    f->stream = 0;
     f->offset += count;
     if (f->offset >= f->row_size) f->row++, f->offset -= f->row_size;
 }
