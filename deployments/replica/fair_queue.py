@@ -110,7 +110,7 @@ class FairQueue:
         # All of a step's tokens share its pass over the weights.
         num_in_step = min(self._num_running + self._num_pending, self._step_tokens)
         seconds = self._profile.base_s * num_tokens / num_in_step
-        seconds += self._added_seconds(computed, len(delta.tokens))
+        seconds += self._added_seconds(computed, len(delta.tokens), place.num_generated)
         self._count(account.team, seconds)
         account.virtual_s += max(0, seconds - place.prepaid_s) / account.team.weight
         place.prepaid_s = max(0, place.prepaid_s - seconds)
@@ -190,8 +190,7 @@ class FairQueue:
         place.prepaid_s = self._added_seconds(place.work, account.expect_answer(place))
         busy = [each for each in others if each.running]
         if others:  # A client's priority has ordered its team's requests, and must do no more.
-            is_behind = any(each.virtual_s > account.virtual_s for each in busy)
-            is_urgent = is_behind and not account.waiting
+            is_urgent = self._is_urgent(account, busy)
             place.request = replace(place.request, priority=0, is_urgent=is_urgent)
         if busy:
             num_steps = 2 * len(place.work) / self._step_tokens  # They are short where teams meet.
@@ -206,11 +205,17 @@ class FairQueue:
         self._num_pending += len(place.work)
         return place
 
-    def _added_seconds(self, computed: range, num_generated: float) -> float:
-        """Return what the end of a prompt, and tokens of its answer, add to their steps."""
-        profile = self._profile
-        each = profile.token_s + profile.read_s * computed.stop
-        return profile.prefill_seconds(computed.start, computed.stop) + each * num_generated
+    def _is_urgent(self, account: _Account, busy: list[_Account]) -> bool:
+        """Engines waste time to make way for such a prompt, so a busy team's never are."""
+        seats = self._max_running * share_of(account.team, (each.team for each in busy))
+        is_quiet = not account.waiting and len(account.running) < seats / 2
+        return is_quiet and any(each.virtual_s > account.virtual_s for each in busy)
+
+    def _added_seconds(self, computed: range, num_new: float, num_earlier: int = 0) -> float:
+        """Return what the end of a prompt, and more tokens of its answer, add to their steps."""
+        profile, context = self._profile, computed.stop + num_earlier + num_new / 2
+        each = profile.token_s + profile.read_s * context
+        return profile.prefill_seconds(computed.start, computed.stop) + each * num_new
 
 
 def _limit(team: Team, others: dict[Team, int], total: int) -> float:

@@ -26,10 +26,12 @@ PROMPTS, ANSWERS = (400, 16), (32, 96)  # the tokens of a prompt and of its answ
 
 
 class Shared(ToyReplica):
-    def __init__(self, **options):
+    def __init__(self, profile=PROFILE, **options):
         super().__init__(**{"num_blocks": 512, "slots": 128, "max_running": 32} | options)
-        self.state.rates.read = lambda now: Rates(0.001, profile=PROFILE)
-        self.queue, self.rng = FairQueue(self.state, 32, 256), random.Random(0)
+        self.state.rates.read = lambda now: Rates(0.001, profile=profile)
+        self.profile, self.charges = profile, []
+        self.queue = FairQueue(self.state, 32, 256, lambda _, seconds: self.charges.append(seconds))
+        self.rng = random.Random(0)
         self.places, self.arrivals, self.seconds = {}, {}, Counter()
         self.has_news = False
         self.first_tokens, self.floods, self.clients = defaultdict(list), {}, 72
@@ -59,7 +61,7 @@ class Shared(ToyReplica):
 
     def _step(self):
         step = self.scheduler.plan(self.now)
-        self.now += (seconds := PROFILE.step_seconds(step.work))
+        self.now += (seconds := self.profile.step_seconds(step.work))
         for span in step.spans:
             self.seconds[span.request.team] += seconds * len(span.tokens) / sum(step.work[::2])
         results = [Result([1] * span.samples) for span in step.spans]
@@ -108,6 +110,14 @@ def test_busy_teams_share_the_time_by_weight_whatever_came_before(works, clients
     assert replica.seconds[HEAVY] / replica.seconds[FLOOD] == pytest.approx(2, rel=0.15)
 
 
+@pytest.mark.parametrize("work", [PROMPTS, (8, 1000)], ids=["a prompt", "a long answer"])
+def test_a_team_is_charged_what_its_steps_took(work):
+    replica = Shared(replace(PROFILE, pair_s=1e-6, read_s=1e-4))
+    replica.offer(QUIET, replica.text(work[0]), work[1])
+    replica.run(80)
+    assert sum(replica.charges) == pytest.approx(replica.seconds[QUIET], rel=0.05)
+
+
 def test_a_lone_team_has_the_whole_batch_and_leaves_room_once_another_is_about():
     replica = Shared()
     replica.floods[FLOOD] = *ANSWERS, {}
@@ -118,6 +128,19 @@ def test_a_lone_team_has_the_whole_batch_and_leaves_room_once_another_is_about()
     assert len(replica.places) == 28
     replica.run(60)
     assert len(replica.places) == 32
+
+
+@pytest.mark.parametrize(("num_running", "is_urgent"), [(0, True), (7, True), (8, False)])
+def test_only_a_team_with_under_half_its_share_of_the_batch_is_urgent(num_running, is_urgent):
+    replica = Shared()
+    replica.floods[FLOOD] = *PROMPTS, {}
+    replica.run(10)
+    for _ in range(num_running):
+        replica.offer(QUIET, replica.text(8), 400)
+    replica.run(2)
+    replica.offer(QUIET, replica.text(8), 1)
+    released = [place.request for place in replica.queue.release(replica.now)]
+    assert [request.is_urgent for request in released if request.team == QUIET] == [is_urgent]
 
 
 def test_without_pressure_nobody_waits_however_much_it_has_had():
