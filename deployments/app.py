@@ -17,7 +17,7 @@ from deployments.engines.sizing import find_neighbours
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import Replica
 from deployments.replica.kv_exchange import HANDOVER_SECONDS
-from deployments.startup.adapters import read_adapter
+from deployments.startup.adapters import check_folder
 from deployments.startup.machine import count_cores
 from deployments.startup.model_files import fetch_model
 from deployments.startup.model_list import split_models
@@ -82,7 +82,7 @@ def _check(settings: Settings) -> Settings:
         check_engine(settings, model_dir)
         model = ServedModel.for_settings(settings, model_dir)
         for name in settings.lora_adapters:
-            read_adapter(settings, name, model_dir)
+            check_folder(settings, name, model_dir)
     except ValueError as error:
         raise StartupError(f"model {settings.model!r} cannot be served: {error}") from None
     for warning in chat_warnings(model.planner):

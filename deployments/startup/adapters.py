@@ -27,19 +27,21 @@ def adapter_folder(settings: Settings, name: str) -> Path:
     return Path(settings.lora_adapters[name]).expanduser()
 
 
-def read_adapter(settings: Settings, name: str, model_dir: Path) -> Adapter:
+def check_folder(settings: Settings, name: str, model_dir: Path) -> None:
     """Raise a `ValueError` that names the adapter, if it cannot be served with this model."""
     with open_adapter(settings, name) as (text, weights):
-        config = parse_config(text)
-        modules = list_modules(config, read_header(weights))
-        if settings.engine != "vllm":
-            _check_for_torch(config, modules)
-        _check_sizes(read_config(model_dir / "config.json", optional=True), modules)
+        _check(settings, model_dir, text, weights)
+
+
+def read_adapter(settings: Settings, name: str, model_dir: Path) -> Adapter:
+    """Check it as `check_folder` does, and read all its weights for the digest."""
+    with open_adapter(settings, name) as (text, weights):
+        _check(settings, model_dir, text, weights)
         return Adapter(name, digest_of(text, weights), weights.tell())
 
 
 def max_rank(folder: Path) -> int:
-    """Return the largest rank of an adapter that `read_adapter` has accepted."""
+    """Return the largest rank of an adapter that `check_folder` has accepted."""
     config = parse_config(read_text(folder / CONFIG))
     return int(max([config["r"], *config["rank_pattern"].values()]))
 
@@ -70,6 +72,14 @@ def digest_of(config_text: str, weights: IO[bytes]) -> str:
     while piece := weights.read(1 << 20):
         digest.update(piece)
     return digest.hexdigest()
+
+
+def _check(settings: Settings, model_dir: Path, config_text: str, weights: IO[bytes]) -> None:
+    config = parse_config(config_text)
+    modules = list_modules(config, read_header(weights))
+    if settings.engine != "vllm":
+        _check_for_torch(config, modules)
+    _check_sizes(read_config(model_dir / "config.json", optional=True), modules)
 
 
 def _check_for_torch(config: dict[str, Any], modules: list[Module]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import safe_open
 
 from deployments.config import Settings, StartupError
-from deployments.startup.adapters import WEIGHTS, adapter_folder, max_rank, read_adapter
+from deployments.startup.adapters import WEIGHTS, adapter_folder, check_folder, max_rank
 
 # Those that vLLM takes, from its default up, which leaves a small adapter room to grow.
 _RANKS = (16, 32, 64, 128, 256, 320, 512)
@@ -40,7 +40,7 @@ def check_adapters(settings: Settings, model_dir: Path) -> None:
         raise StartupError("vLLM's LoRA kernels for GPUs need dtype=bfloat16 or dtype=float16")
     for name in settings.lora_adapters:
         try:
-            read_adapter(settings, name, model_dir)
+            check_folder(settings, name, model_dir)
         except ValueError as error:
             raise StartupError(str(error)) from None
         if problem := find_problem(adapter_folder(settings, name), arguments["max_lora_rank"]):
@@ -48,7 +48,7 @@ def check_adapters(settings: Settings, model_dir: Path) -> None:
 
 
 def find_problem(folder: Path, max_lora_rank: int) -> str | None:
-    """Say what vLLM would refuse or get wrong, in an adapter that `read_adapter` has accepted."""
+    """Say what vLLM would refuse or get wrong, in an adapter that `check_folder` has accepted."""
     if (rank := max_rank(folder)) > max_lora_rank:
         return (
             f"its rank is {rank}, and there is room for {max_lora_rank}. "
