@@ -15,7 +15,9 @@ import pytest
 import yaml
 
 from benchmarks.server import SERVE, cached_tokens, free_port, run_server, wait_until
+from tests.dashboards.prometheus import TEAM_PANELS, queries
 from tests.e2e.prompts import prompt, text
+from tests.e2e.scraping import next_scrape, prometheus, values
 from tests.resources import MODEL, SECOND_MODEL
 from tests.tiny_adapters import build_adapter
 
@@ -145,6 +147,22 @@ def test_clearing_one_model_leaves_the_other(server):
     assert len(server.http.delete("/cache", params={"model": "small"}).json()["cleared"]) == 1
     again = [complete(server, "blue", model, prompt(13, 20)) for model in ("small", SECOND_MODEL)]
     assert list(map(cached_tokens, again)) == [0, 16]
+
+
+def test_prometheus_answers_the_teams_panels(server, tmp_path):
+    with prometheus(server, tmp_path) as http:
+        for seed in 14, 15:  # A rate needs two samples of each series.
+            for team in "red", "red", "blue":
+                complete(server, team, "small", prompt(seed, 20)).raise_for_status()
+            assert complete(server, "blue", "small", [seed] * 3000).status_code == 400
+            at = next_scrape(http)
+        panels = queries(window="5m", models=["small"])
+        shown = {title: sorted(values(http, *panels[title], at)) for title in TEAM_PANELS}
+    assert [title for title, answer in shown.items() if not answer] == []
+    blue, red = shown["Hit rate by team"]
+    assert 0 == blue < red < 1
+    assert sum(shown["Share of computing time"]) == pytest.approx(1)
+    assert sum(rate > 0 for rate in shown["Refusals by team"]) == 1
 
 
 def test_a_bad_teams_file_changes_nothing_and_a_removed_key_stops_working(server):

@@ -1,79 +1,16 @@
 """A real Prometheus scrapes a real server, and answers the dashboard's queries."""
 
-import math
 import re
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
-import httpx
 import pytest
-import yaml
 
-from benchmarks.server import free_port, wait_until
-from tests.dashboards.prometheus import (
-    FOLDER,
-    TEAM_PANELS,
-    VARIABLES,
-    choose,
-    program,
-    promtool,
-    queries,
-)
+from tests.dashboards.prometheus import TEAM_PANELS, VARIABLES, choose, promtool, queries
 from tests.e2e.prompts import prompt
+from tests.e2e.scraping import ask, next_scrape, prometheus, values
 
 # Both engines give the same metrics, so one is enough.
 pytestmark = pytest.mark.parametrize("either_server", ["torch"], indirect=True)
-
-
-@contextmanager
-def prometheus(server, folder):
-    """The committed configuration, quicker, and scraping twice as it would with two ingresses."""
-    config = yaml.safe_load((FOLDER / "prometheus.yaml").read_text())
-    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(FOLDER / name) for name in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"] = [
-        {"targets": [f"127.0.0.1:{server.port}"], "labels": {"instance": name}} for name in "ab"
-    ]
-    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
-    flags = ["--config.file=prometheus.yaml", "--storage.tsdb.path=data"]
-    command = [program("prometheus"), *flags, f"--web.listen-address={address}"]
-    with subprocess.Popen(command, cwd=folder) as process:
-        try:
-            with httpx.Client(base_url=f"http://{address}", timeout=30, trust_env=False) as http:
-                wait_until(lambda: is_ready(http))
-                yield http
-        finally:
-            process.kill()
-
-
-def is_ready(http):
-    with suppress(httpx.TransportError):
-        return http.get("/-/ready").is_success
-
-
-def ask(http, path, **parameters):
-    reply = http.get(f"/api/v1/{path}", params=parameters).json()
-    assert reply["status"] == "success", (parameters, reply)
-    return reply["data"]
-
-
-def values(http, query, at=None):
-    series = ask(http, "query", query=query, time=at or time.time())["result"]
-    return [value for one in series if math.isfinite(value := float(one["value"][1]))]
-
-
-def next_scrape(http):
-    """Wait until both targets have been scraped anew, and give a time at which that holds."""
-    query = f"timestamp(warmslot_replica_up) > {time.time()} and warmslot_replica_up == 1"
-
-    def scraped():
-        at = time.time() - 1  # Past the timeout, so no scrape under way can change the answer.
-        return len(values(http, query, at)) == 4 and at
-
-    return wait_until(scraped)
 
 
 def options(http, variable, job=""):
