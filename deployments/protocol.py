@@ -119,7 +119,7 @@ class Request:
     rewritten: Rewritten | None = None
     adapter: Adapter | None = None
     team: Team = NO_TEAM
-    is_urgent: bool = False  # Its team has had less than its share, so its prompt goes first.
+    is_urgent: bool = False  # Its team is quiet and has had little, so its prompt goes first.
 
     @property
     def is_new(self) -> bool:

@@ -206,7 +206,7 @@ class FairQueue:
         return place
 
     def _is_urgent(self, account: _Account, busy: list[_Account]) -> bool:
-        """Engines waste time to make way for such a prompt, so a busy team's never are."""
+        """Engines waste time to make way for such a prompt, so only a quiet team's may be."""
         seats = self._max_running * share_of(account.team, (each.team for each in busy))
         is_quiet = not account.waiting and len(account.running) < seats / 2
         return is_quiet and any(each.virtual_s > account.virtual_s for each in busy)

@@ -161,7 +161,8 @@ def test_prometheus_answers_the_teams_panels(server, tmp_path):
     assert [title for title, answer in shown.items() if not answer] == []
     blue, red = shown["Hit rate by team"]
     assert 0 == blue < red < 1
-    assert sum(shown["Share of computing time"]) == pytest.approx(1)
+    less, more = shown["Share of computing time"]
+    assert less > 0 and less + more == pytest.approx(1)
     assert sum(rate > 0 for rate in shown["Refusals by team"]) == 1
 
 

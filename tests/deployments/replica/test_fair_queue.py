@@ -21,6 +21,7 @@ from tests.engines import HASHER
 from tests.toy import ToyReplica, make_request
 
 PROFILE = Profile(base_s=0.01, token_s=0.001)
+WITH_ATTENTION = replace(PROFILE, pair_s=1e-6, read_s=1e-5)
 QUIET, FLOOD, HEAVY = Team("quiet"), Team("flood"), Team("heavy", 2)
 PROMPTS, ANSWERS = (400, 16), (32, 96)  # the tokens of a prompt and of its answer
 
@@ -61,9 +62,11 @@ class Shared(ToyReplica):
 
     def _step(self):
         step = self.scheduler.plan(self.now)
-        self.now += (seconds := self.profile.step_seconds(step.work))
-        for span in step.spans:
-            self.seconds[span.request.team] += seconds * len(span.tokens) / sum(step.work[::2])
+        self.now += self.profile.step_seconds(step.work)
+        for span in step.spans:  # Each pays for its own work, and its part of the weights' pass.
+            own = self.profile.step_seconds(Work.of([(span.start, len(span.tokens), span.decodes)]))
+            others = 1 - len(span.tokens) / sum(step.work[::2])
+            self.seconds[span.request.team] += own - self.profile.base_s * others
         results = [Result([1] * span.samples) for span in step.spans]
         for name, delta in self.scheduler.commit(step, results, self.now).items():
             self.queue.advance(place := self.places[name], delta)
@@ -99,12 +102,12 @@ def test_a_flood_costs_a_quiet_team_little_time_and_no_hits(work):
 @pytest.mark.parametrize("works", [(PROMPTS,) * 2, (ANSWERS, PROMPTS), (PROMPTS, ANSWERS)])
 @pytest.mark.parametrize("clients", [24, 72], ids=["fewer than the batch", "more"])
 def test_busy_teams_share_the_time_by_weight_whatever_came_before(works, clients):
-    replica = Shared()
+    replica = Shared(WITH_ATTENTION)
     replica.clients = clients
     replica.floods[FLOOD] = *works[1], {}
     replica.run(30)
     replica.floods[HEAVY] = *works[0], {}
-    replica.run(15)
+    replica.run(45)  # The newcomer first spends what it has saved up.
     replica.seconds.clear()
     replica.run(60)
     assert replica.seconds[HEAVY] / replica.seconds[FLOOD] == pytest.approx(2, rel=0.15)
@@ -112,7 +115,7 @@ def test_busy_teams_share_the_time_by_weight_whatever_came_before(works, clients
 
 @pytest.mark.parametrize("work", [PROMPTS, (8, 1000)], ids=["a prompt", "a long answer"])
 def test_a_team_is_charged_what_its_steps_took(work):
-    replica = Shared(replace(PROFILE, pair_s=1e-6, read_s=1e-4))
+    replica = Shared(WITH_ATTENTION)
     replica.offer(QUIET, replica.text(work[0]), work[1])
     replica.run(80)
     assert sum(replica.charges) == pytest.approx(replica.seconds[QUIET], rel=0.05)
@@ -130,17 +133,18 @@ def test_a_lone_team_has_the_whole_batch_and_leaves_room_once_another_is_about()
     assert len(replica.places) == 32
 
 
-@pytest.mark.parametrize(("num_running", "is_urgent"), [(0, True), (7, True), (8, False)])
-def test_only_a_team_with_under_half_its_share_of_the_batch_is_urgent(num_running, is_urgent):
+@pytest.mark.parametrize(("team", "num_running"), [(QUIET, 0), (QUIET, 7), (QUIET, 8), (HEAVY, 8)])
+def test_only_a_team_with_under_half_its_share_of_the_batch_is_urgent(team, num_running):
     replica = Shared()
     replica.floods[FLOOD] = *PROMPTS, {}
     replica.run(10)
     for _ in range(num_running):
-        replica.offer(QUIET, replica.text(8), 400)
+        replica.offer(team, replica.text(8), 400)
     replica.run(2)
-    replica.offer(QUIET, replica.text(8), 1)
+    replica.offer(team, replica.text(8), 1)
     released = [place.request for place in replica.queue.release(replica.now)]
-    assert [request.is_urgent for request in released if request.team == QUIET] == [is_urgent]
+    [request] = [request for request in released if request.team == team]
+    assert request.is_urgent == ((team, num_running) != (QUIET, 8))
 
 
 def test_without_pressure_nobody_waits_however_much_it_has_had():
