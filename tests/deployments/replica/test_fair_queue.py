@@ -101,13 +101,14 @@ def test_a_flood_costs_a_quiet_team_little_time_and_no_hits(work):
 
 @pytest.mark.parametrize("works", [(PROMPTS,) * 2, (ANSWERS, PROMPTS), (PROMPTS, ANSWERS)])
 @pytest.mark.parametrize("clients", [24, 72], ids=["fewer than the batch", "more"])
-def test_busy_teams_share_the_time_by_weight_whatever_came_before(works, clients):
-    replica = Shared(WITH_ATTENTION)
+@pytest.mark.parametrize(("profile", "wait"), [(PROFILE, 15), (WITH_ATTENTION, 45)])
+def test_busy_teams_share_the_time_by_weight_whatever_came_before(works, clients, profile, wait):
+    replica = Shared(profile)
     replica.clients = clients
     replica.floods[FLOOD] = *works[1], {}
     replica.run(30)
     replica.floods[HEAVY] = *works[0], {}
-    replica.run(45)  # The newcomer first spends what it has saved up.
+    replica.run(wait)  # The newcomer first spends what it has saved up.
     replica.seconds.clear()
     replica.run(60)
     assert replica.seconds[HEAVY] / replica.seconds[FLOOD] == pytest.approx(2, rel=0.15)
